@@ -1,0 +1,1 @@
+"""Run settings, benchmark settings and shipped plans; installed as `diffsamp_configs`."""
