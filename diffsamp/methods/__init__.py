@@ -1,0 +1,99 @@
+"""The methods, by name. Each only makes a plan; the engine runs it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from diffsamp.errors import check_choice, check_integer
+from diffsamp.methods import references
+from diffsamp.methods.auto import auto, auto_grid
+from diffsamp.methods.grids import checked_grid, named_grid
+from diffsamp.methods.midpoint import midpoint
+from diffsamp.methods.paper import paper
+from diffsamp.plans import Plan, TablePlan
+from diffsamp.schedules import NoiseSchedule
+from diffsamp.seeds import run_key
+
+DEFAULT_STEPS = 20
+MOST_STEPS = 1_000_000
+
+
+class GridMethod(NamedTuple):
+    build: Callable[..., TablePlan]  # (strictly descending sigmas, schedule, **options)
+    default_grid: Callable[[NoiseSchedule, int], np.ndarray]
+
+
+GRID_METHODS = {
+    "auto": GridMethod(auto, auto_grid),
+    "ddim": GridMethod(references.ddim, partial(named_grid, "log")),
+    "dpm++2m": GridMethod(references.dpm_solver_2m, partial(named_grid, "log")),
+    "unipc": GridMethod(references.unipc, partial(named_grid, "log")),
+    "ipndm": GridMethod(references.ipndm, partial(named_grid, "karras")),
+}
+RANDOM_METHODS: dict[str, Callable[..., Plan]] = {"midpoint": midpoint, "paper": paper}
+METHODS = (*GRID_METHODS, *RANDOM_METHODS)
+
+
+def make_plan(
+    schedule: NoiseSchedule,
+    method: str = "auto",
+    steps: int | None = None,
+    *,
+    sigmas: Tensor | np.ndarray | Sequence[float] | None = None,
+    grid: str | None = None,
+    schedule_seed: int | None = None,
+    **options: Any,
+) -> Plan:
+    """The plan of `method` for `steps` model calls.
+
+    Args:
+        sigmas: one level a call and then the final level, in place of the method's own grid. Random
+            methods take from it their range and their number of calls.
+        grid: "time", "karras" or "log", in place of a deterministic method's own grid.
+        schedule_seed: makes a random method draw one schedule for all samples, from this seed.
+        options: `order` (unipc, ipndm), `segments` (midpoint, paper), `c0` and `c1` (paper).
+    """
+    check_choice("method", method, METHODS)
+    levels = None if sigmas is None else checked_grid(sigmas, schedule)
+    if levels is not None and (steps not in (None, len(levels) - 1) or grid is not None):
+        raise ValueError(f"sigmas already sets the grid and {len(levels) - 1} steps; leave out steps and grid")
+    steps = len(levels) - 1 if levels is not None else DEFAULT_STEPS if steps is None else steps
+    steps = check_integer("steps", steps, 1, MOST_STEPS)
+    if method in RANDOM_METHODS:
+        _check_options(method, RANDOM_METHODS[method], options | ({"grid": grid} if grid else {}))
+        key = None if schedule_seed is None else run_key(schedule_seed)
+        return RANDOM_METHODS[method](schedule, steps, key, levels, **options)
+    _check_options(method, GRID_METHODS[method].build, options)
+    given = None if levels is None else levels.tobytes()
+    return _grid_plan(schedule, method, steps, given, grid, **options)
+
+
+@lru_cache(maxsize=32, typed=True)
+def _grid_plan(
+    schedule: NoiseSchedule, method: str, steps: int, given: bytes | None, grid: str | None, **options: Any
+) -> TablePlan:
+    build, default_grid = GRID_METHODS[method]
+    if given is not None:
+        sigmas = np.frombuffer(given).copy()
+    else:
+        sigmas = default_grid(schedule, steps) if grid is None else named_grid(grid, schedule, steps)
+    # A repeated level is a round that changes nothing, after which the method starts afresh.
+    cuts = [0, *(np.flatnonzero(np.diff(sigmas) == 0) + 1), len(sigmas)]
+    runs = {a: build(sigmas[a:b], schedule, **options) for a, b in pairwise(cuts) if b - a > 1}
+    carry, weights = np.ones(steps), np.zeros((steps, max((run.depth for run in runs.values()), default=1)))
+    for first, run in runs.items():
+        carry[first : first + run.rounds] = run.carry[:, 0]
+        weights[first : first + run.rounds, : run.depth] = run.weights[:, 0, :, 0]
+    return TablePlan.sequential(sigmas, carry, weights, next((run.basis for run in runs.values()), (1.0, 0.0)))
+
+
+def _check_options(method: str, build: Callable[..., Plan], options: dict[str, Any]) -> None:
+    for name in options:
+        parameter = inspect.signature(build).parameters.get(name)
+        if parameter is None or parameter.default is parameter.empty:
+            raise ValueError(f"method {method!r} has no option {name!r}")

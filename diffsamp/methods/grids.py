@@ -1,0 +1,57 @@
+"""Grids of noise levels. A grid descends, and has one entry a model call and then the final level."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffsamp.errors import check_choice
+from diffsamp.schedules import PURE_NOISE, NoiseSchedule, finite_top
+
+GRIDS = ("time", "karras", "log")
+
+
+def named_grid(name: str, schedule: NoiseSchedule, steps: int) -> np.ndarray:
+    """Evenly spaced over the model's range in its time, in σ^(1/7) or in log σ; then 0."""
+    check_choice("grid", name, GRIDS)
+    top = finite_top(schedule, schedule.sigma_max)
+    if name == "time":  # diffusers' "trailing" spacing
+        levels = schedule.uniform_in_time(steps + 1).numpy()[:-1]
+    elif name == "karras":
+        levels = np.linspace(top ** (1 / 7), schedule.sigma_min ** (1 / 7), steps) ** 7
+    else:
+        levels = np.geomspace(top, schedule.sigma_min, steps)
+    levels[0] = schedule.sigma_max
+    return snapped(np.append(levels, 0.0), schedule, spread=True)
+
+
+def snapped(sigmas: np.ndarray, schedule: NoiseSchedule, *, spread: bool = False) -> np.ndarray:
+    """The levels that the model will see. With `spread`, nodes that share a whole timestep move apart."""
+    if schedule.rounding is None:
+        return sigmas
+    levels = schedule.snap(torch.from_numpy(sigmas)).numpy().copy()
+    if spread and schedule.rounding is torch.round:
+        times = schedule.seen_time(torch.from_numpy(levels[:-1])).numpy()[::-1]
+        ramp = np.arange(len(times))
+        if times[-1] - times[0] >= ramp[-1]:
+            apart = np.minimum(np.maximum.accumulate(times - ramp), times[-1] - ramp[-1]) + ramp
+            levels[:-1] = schedule.snap(schedule.sigma(torch.from_numpy(apart))).numpy()[::-1]
+    return levels
+
+
+def checked_grid(sigmas: Tensor | np.ndarray | Sequence[float], schedule: NoiseSchedule) -> np.ndarray:
+    """A caller's levels, validated and snapped. Infinity means pure noise."""
+    levels = torch.as_tensor(sigmas, dtype=torch.float64, device="cpu").detach().numpy().clip(max=PURE_NOISE)
+    if levels.ndim != 1 or len(levels) < 2:
+        raise ValueError("sigmas must list one level for each model call and then the final level")
+    if not ((levels[:-1] > 0).all() and levels[-1] >= 0 and (np.diff(levels) <= 0).all()):
+        raise ValueError("sigmas must descend, and only the last may be zero")
+    low, high = schedule.sigma_min, schedule.sigma_max
+    # A flow model is trained all the way down to zero.
+    too_low = levels[-2] < 0.99 * low and schedule.kind != "flow"
+    if schedule.bounded and (levels[0] > 1.01 * high or too_low):
+        raise ValueError(
+            f"sigmas from {levels[0]:.4g} to {levels[-2]:.4g} leave the model's range, {high:.4g} to {low:.4g}"
+        )
+    return snapped(levels, schedule)

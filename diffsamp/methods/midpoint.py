@@ -1,0 +1,117 @@
+"""The paper's random nodes, segments and noise, with exact integrating factors and a control variate.
+
+With h = ε − k·D and t = σ/(1+kσ), the probability-flow ODE is d(x̃/(1+kσ)) = h·dt. A polynomial in
+log σ through the latest outputs is integrated exactly over a cell; the output at the cell's random
+node adds only what that extrapolation missed.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffsamp.errors import check_integer
+from diffsamp.methods.randomized import Lookup, SegmentedPlan, first_cells, injected_noise
+from diffsamp.plans import Plan, Rounds
+from diffsamp.schedules import NoiseSchedule, finite_top
+
+POINTS = 3  # of the polynomial
+DAMPING = 0.1  # of a cell's width: nodes much closer than this give no slope
+PIVOT = 0.1  # k·data_scale
+WARP = 0.5
+GAUSS_NODES = (0.1127016653792583, 0.5, 0.8872983346207417)
+GAUSS_WEIGHTS = (5 / 18, 8 / 18, 5 / 18)
+
+
+class MidpointPlan(SegmentedPlan):
+    def __init__(self, schedule: NoiseSchedule, edges: np.ndarray, lengths: np.ndarray, key: Tensor | None, end: float):
+        super().__init__(schedule, edges, lengths, key)
+        self.end = float(end)
+        self.depth = POINTS + 1
+        self.pivot = PIVOT / schedule.data_scale
+        self.basis = (-self.pivot, 1.0)
+        self.ceiling = finite_top(schedule, edges[0])
+        self.noisy = frozenset(np.flatnonzero(self.next_cell[:-1] <= self.cell[:-1]).tolist())
+
+    def _rounds(self, index: np.ndarray, lookup: Lookup) -> Rounds:
+        cell, position = self.cell[index], self.position[index]
+        final = lookup(index == self.rounds - 1)
+        below, *nodes = lookup.node(cell + 1 - np.arange(self.depth + 1)[:, None, None])
+        sigma, edge = nodes[0], lookup.edge(cell)
+        reached = torch.where(final, self.end or float(self.edges[-1]), below)
+        offsets = [self._log_ratio(node, sigma) for node in nodes]
+        gap = DAMPING * self._log_ratio(edge, lookup.edge(cell + 1))
+        start = torch.where(lookup(position == 0), sigma, edge)
+        known = [lookup(position >= age) for age in range(self.depth)]
+
+        newer = _Polynomial(offsets, known, gap, 0)
+        older = _Polynomial(offsets, known, gap, 1)
+        # The input held the older polynomial's guess for the top of this cell: replace it.
+        weights = self._integral(newer, start, reached, sigma) - self._integral(older, start, sigma, sigma)
+        if self.end == 0:  # the run ends with the estimate of the data at the lowest level
+            last_step = -reached / (1 + self.pivot * reached)
+            weights = weights + final * newer.mean([self._log_ratio(reached, sigma)], [last_step])
+
+        next_sigma = torch.where(final, self.end, lookup.node(self.next_cell[index]))
+        reached = torch.where(final, self.end, reached)
+        scale = 1 + self.pivot * reached
+        carry = scale / (1 + self.pivot * sigma)
+        return Rounds(sigma, next_sigma, carry, (scale * weights).movedim(0, -1), injected_noise(reached, next_sigma))
+
+    def _log_ratio(self, sigma: Tensor, origin: Tensor) -> Tensor:
+        origin = origin.clamp(max=self.ceiling)
+        return ((sigma.clamp(max=self.ceiling) - origin) / origin).clamp(min=-0.9999999).log1p()
+
+    def _integral(self, polynomial: "_Polynomial", high: Tensor, low: Tensor, origin: Tensor) -> Tensor:
+        """Weights on the outputs for ∫ polynomial·dt. Its constant part is exact."""
+        length = (low - high) / ((1 + self.pivot * high) * (1 + self.pivot * low))
+        first, last = self._log_ratio(high, origin), self._log_ratio(low, origin)
+        points = [torch.lerp(first, last, node) for node in GAUSS_NODES]
+        levels = [origin.clamp(max=self.ceiling) * point.exp() for point in points]
+        masses = [w * level / (1 + self.pivot * level) ** 2 for w, level in zip(GAUSS_WEIGHTS, levels, strict=True)]
+        scale = length / sum(masses)
+        return polynomial.mean(points, [scale * mass for mass in masses])
+
+
+class _Polynomial:
+    """Newton's interpolant through POINTS outputs from age `first`, as weights on all the outputs."""
+
+    def __init__(self, offsets: list[Tensor], known: list[Tensor], gap: Tensor, first: int):
+        self.offsets = offsets[first : first + POINTS]
+        unit = torch.eye(len(offsets), dtype=gap.dtype, device=gap.device)[..., None, None]
+        table = list(unit[first : first + POINTS])
+        self.terms = [table[0]]
+        for degree in range(1, POINTS):
+            spans = (a - b for a, b in zip(self.offsets, self.offsets[degree:], strict=False))
+            # Random nodes can be arbitrarily close, and snapped ones equal.
+            table = [
+                (a - b) * (span**3 / (span**4 + gap**4 + 1e-30))
+                for a, b, span in zip(table, table[1:], spans, strict=False)
+            ]
+            self.terms.append(table[0] * known[first + degree])
+
+    def mean(self, points: list[Tensor], masses: list[Tensor]) -> Tensor:
+        """Σ mass·polynomial(point)."""
+        total = self.terms[0] * sum(masses)
+        for term, offset in zip(self.terms[1:], self.offsets, strict=False):
+            masses = [mass * (point - offset) for mass, point in zip(masses, points, strict=True)]
+            total = total + term * sum(masses)
+        return total
+
+
+def midpoint(schedule: NoiseSchedule, steps: int, key: Tensor | None, sigmas: np.ndarray | None, segments: int = 1) -> Plan:
+    check_integer("segments", segments)
+    if segments > steps:
+        raise ValueError(f"{segments} segments need at least {segments} steps, got {steps}")
+    lengths = np.full(segments, steps // segments)
+    lengths[segments - steps % segments :] += 1  # longer ones last, so that none overshoots the range
+    cells = int(first_cells(lengths)[-2] + lengths[-1])
+    top, bottom, denoise = schedule.sigma_max, schedule.sigma_min, True
+    if sigmas is not None:
+        top, bottom, denoise = sigmas[0], sigmas[sigmas > 0][-1], sigmas[-1] == 0
+    fine = np.geomspace(finite_top(schedule, top), bottom, 512)
+    relative = fine / schedule.data_scale
+    mass = np.cumsum(((1 + relative / 3) * (1 + 0.05 / relative)) ** -WARP)
+    edges = np.exp(np.interp(np.linspace(mass[0], mass[-1], cells), mass, np.log(fine)))
+    edges[0] = top
+    # The first cell is empty, since the start belongs to the top level.
+    return MidpointPlan(schedule, np.append(top, edges), lengths, key, 0.0 if denoise else bottom)

@@ -1,0 +1,76 @@
+"""Random nodes in the cells of a grid, walked in overlapping segments: what `paper` and `midpoint` share."""
+
+from abc import abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffsamp.plans import Plan, Rounds
+from diffsamp.schedules import NoiseSchedule
+from diffsamp.seeds import SCHEDULE_STREAM
+from diffsamp_kernels.random import split, uniform
+
+
+def draw_levels(high: Tensor, low: Tensor, keys: Tensor, cells: Tensor) -> Tensor:
+    """σ whose ᾱ = 1/(1+σ²) is uniform between the cell's edges. ᾱ and 1−ᾱ are each formed without cancelling."""
+    offset = uniform(split(keys, SCHEDULE_STREAM), cells).to(high.dtype)
+    at_high, at_low = (1 - offset) / (1 + high**2), offset / (1 + low**2)
+    return ((at_high * high**2 + at_low * low**2) / (at_high + at_low)).sqrt()
+
+
+class Lookup:
+    """Brings entries of a plan's host tables to where one batch's weights are computed."""
+
+    def __init__(self, plan: "SegmentedPlan", keys: Tensor, dtype: torch.dtype):
+        self.plan, self.keys, self.dtype = plan, keys, dtype
+
+    def __call__(self, values: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(values))
+        tensor = tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+        return tensor.to(self.keys.device, non_blocking=True)
+
+    def edge(self, cells: np.ndarray) -> Tensor:
+        """The upper edge of each cell."""
+        return self(self.plan.edges[cells])
+
+    def node(self, cells: np.ndarray) -> Tensor:
+        """Each sample's node in each cell, as the model will see it."""
+        cells = cells.clip(0, len(self.plan.edges) - 2)
+        return self.plan.schedule.snap(draw_levels(self.edge(cells), self.edge(cells + 1), self.keys, self(cells)))
+
+
+class SegmentedPlan(Plan):
+    """A segment goes down one cell a call; noise then takes it half of the way back up."""
+
+    def __init__(self, schedule: NoiseSchedule, edges: np.ndarray, lengths: np.ndarray, run_key: Tensor | None):
+        self.schedule, self.edges, self.run_key = schedule, edges, run_key
+        self.per_sample = run_key is None
+        self.rounds = int(lengths.sum())
+        ends = np.cumsum(lengths)
+        starts = first_cells(lengths)
+        self.position = np.arange(self.rounds) - np.repeat(ends - lengths, lengths)  # within the segment
+        self.cell = np.repeat(starts[:-1], lengths) + self.position
+        self.next_cell = np.append(self.cell[1:], starts[-1])
+
+    @abstractmethod
+    def _rounds(self, index: np.ndarray, lookup: Lookup) -> Rounds:
+        """The rounds `index`, without the dimensions for nodes."""
+
+    def at(self, index: np.ndarray, keys: Tensor | None = None, dtype: torch.dtype = torch.float64) -> Rounds:
+        if self.run_key is not None:
+            keys, dtype = self.run_key, torch.float64
+        if keys is None:
+            raise ValueError("this plan draws a schedule for each sample, so it needs their keys")
+        sigma, next_sigma, carry, weights, noise = self._rounds(index, Lookup(self, keys, dtype))
+        columns = (part[..., None] for part in (sigma, next_sigma, carry, weights[:, :, None], noise))
+        return Rounds(*columns)
+
+
+def first_cells(lengths: np.ndarray) -> np.ndarray:
+    """The cell in which each segment starts, and in which one more would."""
+    return np.append(0, np.cumsum((lengths + 1) // 2))
+
+
+def injected_noise(reached: Tensor, next_sigma: Tensor) -> Tensor:
+    return ((next_sigma - reached) * (next_sigma + reached)).clamp(min=0).sqrt()

@@ -1,0 +1,107 @@
+"""Load the denoising network of a diffusers checkpoint. Only safetensors and JSON are read."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffsamp.models.base import default_device
+from diffsamp.models.network import Network
+from diffsamp.predictions import prediction_from_config
+from diffsamp.schedules import NoiseSchedule
+
+# Convolutions on a CPU are quickest while their activations stay in cache: 16 images of 32×32.
+CPU_PIXELS_A_PASS = 2**14
+
+
+class ImageUNet(nn.Module):
+    """A diffusers `UNet2DModel`, laid out for speed."""
+
+    def __init__(self, unet: Any):
+        super().__init__()
+        self.unet = unet.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor, time: Tensor, class_labels: Tensor | None = None) -> Tensor:
+        rows = max(1, CPU_PIXELS_A_PASS // x[0, 0].numel()) if x.device.type == "cpu" else len(x)
+        x = x.contiguous(memory_format=torch.channels_last)
+        outputs = [
+            self.unet(x[part], time[part], None if class_labels is None else class_labels[part]).sample
+            for part in (slice(first, first + rows) for first in range(0, len(x), rows))
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def from_unet(unet: Any, scheduler_config: dict[str, Any]) -> Network:
+    """A model of a diffusers `UNet2DModel` and the config of the scheduler that it was trained with."""
+    schedule = NoiseSchedule.from_config(scheduler_config)
+    size = unet.config.sample_size
+    shape = size and (unet.config.in_channels, *((size, size) if isinstance(size, int) else size))
+    prediction = prediction_from_config(scheduler_config.get("prediction_type"), schedule)
+    model = Network(ImageUNet(unet), schedule, prediction, shape, unet.config.time_embedding_type == "learned")
+    model.replayable = True
+    return model
+
+
+def checkpoint_folder(name: str | os.PathLike[str], patterns: list[str]) -> Path:
+    """`name` if it is a folder, else the hub's cached copy of those of its files that match."""
+    from huggingface_hub import snapshot_download
+
+    if Path(name).is_dir():
+        return Path(name)
+    if Path(name).exists():
+        raise ValueError(f"{name} is a file; give the checkpoint's folder")
+    try:
+        return Path(snapshot_download(os.fspath(name), allow_patterns=patterns))
+    except Exception as error:  # the hub's errors share no base class
+        reason = str(error).strip().splitlines()[0]
+        raise ValueError(
+            f"unknown model '{name}': it is no folder, and the Hugging Face hub did not supply it ({reason})"
+        ) from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return config
+
+
+def _find(folder: Path, component: str, filename: str) -> Path:
+    """Pipelines keep each component in a subfolder; the oldest checkpoints keep all in one."""
+    for path in (folder / component / filename, folder / filename):
+        if path.is_file():
+            return path
+    raise ValueError(f"{folder} is not a diffusers UNet checkpoint: it has no {component}/{filename}")
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Network:
+    """Load a pixel-space diffusers checkpoint from a hub name or a folder, on CUDA where present."""
+    folder = checkpoint_folder(name, ["*.json"])
+    network_config = _find(folder, "unet", "config.json")
+    architecture = read_config(network_config).get("_class_name")
+    if architecture != "UNet2DModel" or any((folder / part).is_dir() for part in ("vae", "vqvae")):
+        raise ValueError(
+            f"'{name}' is not a pixel-space UNet2DModel checkpoint (its network is {architecture}); use "
+            "DiffsampScheduler in its pipeline, or wrap its network with diffsamp.wrap"
+        )
+    scheduler_config = read_config(_find(folder, "scheduler", "scheduler_config.json"))
+    weights = (network_config.parent / "diffusion_pytorch_model").relative_to(folder).as_posix()
+    checkpoint_folder(name, [f"{weights}.safetensors", f"{weights}-*.safetensors"])
+    if not any(network_config.parent.glob("*.safetensors")):
+        raise ValueError(f"'{name}' has no safetensors weights; pickled weights are never loaded")
+
+    from diffusers import UNet2DModel
+
+    unet = UNet2DModel.from_pretrained(network_config.parent, use_safetensors=True, torch_dtype=dtype)
+    return from_unet(unet.to(device or default_device()), scheduler_config)

@@ -1,0 +1,140 @@
+"""One round of any plan as one Triton kernel: conversion, weighted sums, noise and the cast.
+
+See `advance` for the formula. All that changes between rounds is read from device memory, so a
+CUDA graph of one round serves every round, schedule and seed.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diffsamp_kernels import advance as layout
+from diffsamp_kernels import random
+
+FROM_INPUT = tl.constexpr(layout.FROM_INPUT)
+FROM_OUTPUT = tl.constexpr(layout.FROM_OUTPUT)
+CARRY = tl.constexpr(layout.CARRY)
+NOISE = tl.constexpr(layout.NOISE)
+ROUND = tl.constexpr(layout.ROUND)
+WEIGHTS = tl.constexpr(layout.WEIGHTS)
+GAMMA = tl.constexpr(random.GAMMA % 2**64)
+FIRST_MULTIPLIER = tl.constexpr(random.FIRST_MULTIPLIER % 2**64)
+SECOND_MULTIPLIER = tl.constexpr(random.SECOND_MULTIPLIER % 2**64)
+
+TILE = 1024  # elements a program: eight for each thread of four warps
+
+
+@triton.jit
+def _split(keys: tl.tensor, counters: tl.tensor) -> tl.tensor:
+    words = keys + (counters.to(tl.uint64) + 1) * GAMMA
+    words = (words ^ (words >> 30)) * FIRST_MULTIPLIER
+    words = (words ^ (words >> 27)) * SECOND_MULTIPLIER
+    return words ^ (words >> 31)
+
+
+@triton.jit
+def _normal(keys: tl.tensor, elements: tl.tensor) -> tl.tensor:
+    words = _split(keys, elements // 2)
+    radius = tl.sqrt(-2 * tl.log((words.to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32))
+    angle = (words >> 32).to(tl.int32).to(tl.float32) * (6.283185307179586 * 2.0**-32)
+    return radius * tl.where(elements % 2 == 0, tl.cos(angle), tl.sin(angle))
+
+
+@triton.jit
+def advance_kernel(
+    x: tl.tensor,
+    output: tl.tensor,
+    history: tl.tensor,
+    row: tl.tensor,
+    keys: tl.tensor,
+    result: tl.tensor,
+    cast: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    NODES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PER_SAMPLE: tl.constexpr,
+    NOISY: tl.constexpr,
+    CAST: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(size, ELEMENTS)
+    program = tl.program_id(0).to(tl.int64)
+    samples = (program // tiles * SAMPLES + tl.arange(0, SAMPLES))[:, None]
+    elements = (program % tiles * ELEMENTS + tl.arange(0, ELEMENTS))[None, :]
+    exists = samples < count
+    inside = exists & (elements < size)
+    offsets = samples * size + elements
+    plane = tl.cast(count, tl.int64) * size
+
+    width = WEIGHTS + DEPTH * NODES
+    if PER_SAMPLE:
+        own, node_stride = row + tl.where(exists, samples, 0) * width, count * width
+    else:
+        own, node_stride = row + tl.zeros_like(samples), width
+    index = tl.load(row + ROUND).to(tl.int32)
+    newest = index % DEPTH * NODES
+
+    anchor = tl.load(x + offsets, inside).to(tl.float32)
+    first = tl.load(own + FROM_INPUT) * anchor
+    first += tl.load(own + FROM_OUTPUT) * tl.load(output + offsets, inside).to(tl.float32)
+    if DEPTH > 1:
+        tl.store(history + newest * plane + offsets, first, inside)
+    for node in range(1, NODES):
+        numbers, place = own + node * node_stride, node * plane + offsets
+        value = tl.load(numbers + FROM_INPUT) * tl.load(x + place, inside).to(tl.float32)
+        value += tl.load(numbers + FROM_OUTPUT) * tl.load(output + place, inside).to(tl.float32)
+        tl.store(history + newest * plane + place, value, inside)
+    if NODES > 1:
+        tl.debug_barrier()  # the sums below read what was just stored
+
+    for node in range(NODES):
+        numbers = own + node * node_stride
+        total = tl.load(numbers + CARRY) * anchor + tl.load(numbers + WEIGHTS + newest) * first
+        for term in range(tl.minimum(index + 1, DEPTH) * NODES):
+            if term != newest:
+                total += tl.load(numbers + WEIGHTS + term) * tl.load(history + term * plane + offsets, inside)
+        if NOISY:
+            spread = tl.load(numbers + NOISE)
+            if tl.max(spread) > 0:
+                key = tl.load(keys + samples, exists).to(tl.uint64, bitcast=True)
+                total += spread * _normal(_split(key, index), elements)
+        tl.store(result + node * plane + offsets, total, inside)
+        if CAST:
+            tl.store(cast + node * plane + offsets, total.to(cast.dtype.element_ty), inside)
+
+
+def advance(
+    x: Tensor,
+    output: Tensor,
+    history: Tensor,
+    row: Tensor,
+    keys: Tensor | None,
+    result: Tensor,
+    cast: Tensor | None = None,
+) -> None:
+    """Write the next inputs to `result`, which may be `x`, and a copy in another dtype to `cast`."""
+    depth, nodes, count, size = history.shape
+    elements = min(TILE, triton.next_power_of_2(size))
+    samples = TILE // elements
+    with torch.cuda.device_of(history):
+        advance_kernel[(triton.cdiv(count, samples) * triton.cdiv(size, elements),)](
+            x.contiguous(),
+            output.contiguous(),
+            history,
+            row,
+            row if keys is None else keys,
+            result,
+            result if cast is None else cast,
+            count,
+            size,
+            NODES=nodes,
+            DEPTH=depth,
+            PER_SAMPLE=row.shape[1] > 1,
+            NOISY=keys is not None,
+            CAST=cast is not None,
+            SAMPLES=samples,
+            ELEMENTS=elements,
+        )
