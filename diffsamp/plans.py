@@ -60,10 +60,16 @@ class Plan(ABC):
         """What unit noise is multiplied by to make the model's first input."""
         return schedule.start_scale(sigma)
 
-    def check_fits(self, schedule: NoiseSchedule, shape: tuple[int, ...] | None, guidance: float | None) -> None:
+    def output_alpha(self, schedule: NoiseSchedule, sigma: Tensor) -> Tensor:
+        """The factor on the data in a result at level σ."""
+        return schedule.alpha(sigma)
+
+    def check_fits(
+        self, schedule: NoiseSchedule, shape: tuple[int, ...] | None, guidance: float | None
+    ) -> None:
         """Refuse a model that the plan was not fitted for. None skips that part of the check."""
         if self.fitted_for is not None:
-            self.fitted_for.check(self, schedule, shape, guidance)
+            self.fitted_for.check(schedule, shape, guidance)
 
     @property
     def evaluations(self) -> int:
@@ -93,7 +99,9 @@ class TablePlan(Plan):
     report: dict[str, float] = field(default_factory=dict)  # what calibration measured
 
     @classmethod
-    def sequential(cls, sigmas: np.ndarray, carry: np.ndarray, weights: np.ndarray, basis: Basis) -> "TablePlan":
+    def sequential(
+        cls, sigmas: np.ndarray, carry: np.ndarray, weights: np.ndarray, basis: Basis
+    ) -> "TablePlan":
         """From levels (n+1,), carries (n,) and weights (n, depth), newest output first."""
         return cls(sigmas[:, None], carry[:, None], weights[:, None, :, None], basis)
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffsamp.engine import Run, nodes_a_round, start_run
-from diffsamp.engine.driver import Driver, require_finite
+from diffsamp.engine.driver import Driver
+from diffsamp.engine.run import require_finite
 from diffsamp.errors import ConvergenceWarning, ModelOutputError, check_integer, check_positive
 from diffsamp.methods import make_plan
 from diffsamp.models.base import Model, default_device
@@ -102,7 +103,9 @@ class Sampler:
         if sweeps is not None and self.nodes == plan.processors and processors != 1:
             raise ValueError("sweeps applies to a sequential method run on two or more processors")
         self.model, self.plan, self.check_finite = model, plan, check_finite
-        self.max_rows = None if max_rows is None else check_integer("max_rows", max_rows, model.rows_per_sample)
+        self.max_rows = (
+            None if max_rows is None else check_integer("max_rows", max_rows, model.rows_per_sample)
+        )
         self.device = model.device if device is None else torch.device(device)
         self._driver = partial(Driver, model, precision=precision, compile=compile, graph=graph)
         self._start = partial(
@@ -141,7 +144,11 @@ class Sampler:
         def start(part: slice) -> Run:
             keyed = seed is not None and (noise is None or self.plan.stochastic)
             keys = sample_keys(seed, range(first, first + count)[part], device) if keyed else None
-            unit = start_noise(keys, each) if noise is None else noise[part].detach().to(device, non_blocking=not noise.is_cuda)
+            unit = (
+                start_noise(keys, each)
+                if noise is None
+                else noise[part].detach().to(device, non_blocking=not noise.is_cuda)
+            )
             return self._start(unit, keys)
 
         def report(index: int, run: Run, output: Tensor) -> None:
@@ -165,14 +172,18 @@ class Sampler:
                         if noise is not None and not noise[part].isfinite().all():
                             raise ValueError("noise contains NaN or infinity")
                         driver.finish(start(part), conditioning, watch=require_finite)
-                        raise ModelOutputError("the samples contain NaN or infinity, from the model or from overflow")
+                        raise ModelOutputError(
+                            "the samples contain NaN or infinity, from the model or from overflow"
+                        )
                 if not run.converged:
                     message = "the sweeps ended above the tolerance; allow more, or leave `sweeps` out"
                     warnings.warn(message, ConvergenceWarning, stacklevel=2)
                 yield Result(run.samples, run.rounds, run.evaluations, run.converged, seed)
 
 
-def _batch_shape(model: Model, shape: Sequence[int] | None, count: int | None, noise: Tensor | None) -> tuple[int, ...]:
+def _batch_shape(
+    model: Model, shape: Sequence[int] | None, count: int | None, noise: Tensor | None
+) -> tuple[int, ...]:
     if shape is not None and not isinstance(shape, Sequence):
         raise ValueError(f"shape must be (count, ...), got {shape!r}")
     if noise is not None:
@@ -218,7 +229,11 @@ def sample(
         settings: `steps`, `method`, `plan`, `processors` and the rest of `Sampler`'s arguments.
     """
     sampler = Sampler(model, **settings)
-    parts = list(sampler.chunks(shape, count=count, noise=noise, seed=seed, first=first, progress=progress, callback=callback))
+    parts = list(
+        sampler.chunks(
+            shape, count=count, noise=noise, seed=seed, first=first, progress=progress, callback=callback
+        )
+    )
     if len(parts) == 1:
         return parts[0]
     return Result(

@@ -1,0 +1,37 @@
+"""The `diffsamp` command."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from diffsamp.cli.sample import sample
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Sample diffusion and flow models, fast.")
+app.command()(sample)
+
+
+@app.callback()
+def _options(
+    context: typer.Context, traceback: bool = typer.Option(False, help="Show errors in full.")
+) -> None:
+    context.obj["traceback"] = traceback
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command. Any failure is one line on standard error."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    options = {"traceback": False}
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"diffsamp: warning: {message}", file=sys.stderr)
+            return app(words, prog_name="diffsamp", standalone_mode=False, obj=options) or 0
+    except Exception as error:
+        if options["traceback"]:
+            raise
+        message = getattr(error, "format_message", error.__str__)() or type(error).__name__
+        print("diffsamp: error:", *message.split(), file=sys.stderr)
+        return getattr(error, "exit_code", 1)

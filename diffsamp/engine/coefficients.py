@@ -52,14 +52,22 @@ class Binding:
         alpha, next_alpha = schedule.alpha(sigma), schedule.alpha(next_sigma)
         to_data, to_noise = conversions(self.prediction, sigma, alpha)
         stored = (plan.basis[0] * a + plan.basis[1] * b for a, b in zip(to_data, to_noise, strict=True))
-        columns = schedule.seen_time(sigma), *stored, carry * next_alpha / alpha[..., :1], noise * next_alpha, rounds
+        columns = (
+            schedule.seen_time(sigma),
+            *stored,
+            carry * next_alpha / alpha[..., :1],
+            noise * next_alpha,
+            rounds,
+        )
         rows = sigma.new_empty(*sigma.shape, WEIGHTS + plan.depth * plan.processors)
         for place, column in enumerate(columns):
             rows[..., place] = column
         rows[..., WEIGHTS:] = weights.flatten(3) * next_alpha[..., None]
         parts = rows, sigma, plan.start_scale(schedule, sigma[:1])
         # Narrowed first: some devices have no float64.
-        return Block(*(p.transpose(1, 2).to(self.dtype).contiguous().to(self.device, non_blocking=True) for p in parts))
+        return Block(
+            *(p.transpose(1, 2).to(self.dtype).contiguous().to(self.device, non_blocking=True) for p in parts)
+        )
 
 
 @lru_cache(maxsize=32)

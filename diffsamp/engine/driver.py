@@ -11,7 +11,7 @@ from torch import Tensor
 from diffsamp.engine.graphs import RoundGraph, graph_key
 from diffsamp.engine.run import Run
 from diffsamp.engine.stepper import Stepper
-from diffsamp.errors import ModelOutputError, check_choice
+from diffsamp.errors import check_choice
 from diffsamp.models.base import Model
 from diffsamp.models.conditioning import Conditioning, map_tensors, select
 
@@ -23,7 +23,12 @@ class Driver:
     """Calls `model` with at most `most_rows` rows at a time, not counting guidance's copies."""
 
     def __init__(
-        self, model: Model, most_rows: int, precision: str = "fp32", compile: bool = False, graph: bool | None = None
+        self,
+        model: Model,
+        most_rows: int,
+        precision: str = "fp32",
+        compile: bool = False,
+        graph: bool | None = None,
     ):
         check_choice("precision", precision, PRECISIONS)
         self.model, self.most_rows, self.precision, self.compile = model, most_rows, precision, compile
@@ -33,12 +38,16 @@ class Driver:
             # Dynamo keeps compiled code on the function, so this costs nothing the second time.
             self.call = torch.compile(model.__call__)
 
-    def evaluate(self, x: Tensor, time: Tensor, conditioning: Conditioning, needed: np.ndarray | None = None) -> Tensor:
+    def evaluate(
+        self, x: Tensor, time: Tensor, conditioning: Conditioning, needed: np.ndarray | None = None
+    ) -> Tensor:
         """The model's outputs for inputs shaped (node, sample, ...); zeros where not `needed`."""
         nodes, count = time.shape
         rows, times = x.flatten(0, 1), time.flatten().contiguous()
         if nodes > 1:
-            conditioning = map_tensors(lambda part: part if len(part) == 1 else torch.cat([part] * nodes), conditioning)
+            conditioning = map_tensors(
+                lambda part: part if len(part) == 1 else torch.cat([part] * nodes), conditioning
+            )
         if needed is None:
             return self._call_in_parts(rows, times, conditioning).unflatten(0, (nodes, count))
         chosen = torch.from_numpy(np.flatnonzero(needed)).to(x.device, non_blocking=True)
@@ -48,7 +57,11 @@ class Driver:
     def _call_in_parts(self, x: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         # Autocast's cache of weights would not outlive a graph's capture.
         lowered = self.precision != "fp32"
-        with torch.autocast(x.device.type, PRECISIONS[self.precision], cache_enabled=False) if lowered else nullcontext():
+        with (
+            torch.autocast(x.device.type, PRECISIONS[self.precision], cache_enabled=False)
+            if lowered
+            else nullcontext()
+        ):
             if len(x) <= self.most_rows:
                 return self.call(x, time, conditioning)
             parts = (slice(first, first + self.most_rows) for first in range(0, len(x), self.most_rows))
@@ -78,12 +91,3 @@ class Driver:
         while len(graphs) > GRAPHS_KEPT:
             del graphs[next(iter(graphs))]
         return graphs[key]
-
-
-def require_finite(run: Run, output: Tensor) -> None:
-    """A `watch` that names the first level at which the model fails."""
-    exact = slice(run.plan.processors)  # a window's later inputs are only guesses
-    failed = ~output[exact].reshape(*run.time[exact].shape, -1).isfinite().all(-1)
-    if failed.any():
-        sigma, time = (float(values[exact].expand_as(failed)[failed][0]) for values in (run.sigma, run.time))
-        raise ModelOutputError(f"the model returned NaN or infinity at noise level σ = {sigma:.4g} (t = {time:.5g})")

@@ -29,7 +29,15 @@ def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None
 def graph_key(run: Stepper, conditioning: Conditioning) -> Hashable:
     """What a graph fixes. Weights, schedules, seeds and the values of conditioning are data."""
     layout = repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), conditioning))
-    return run.shape, run.history.shape, run.row.shape, run.state.device, run.input_dtype, bool(run.plan.noisy), layout
+    return (
+        run.shape,
+        run.history.shape,
+        run.row.shape,
+        run.state.device,
+        run.input_dtype,
+        bool(run.plan.noisy),
+        layout,
+    )
 
 
 class RoundGraph:
@@ -45,7 +53,9 @@ class RoundGraph:
             self.conditioning = map_tensors(torch.empty_like, conditioning)
         self.replay: Callable[[], None] | None = None
 
-    def finish(self, run: Stepper, evaluate: Evaluate, conditioning: Conditioning, tick: Callable[[], None]) -> None:
+    def finish(
+        self, run: Stepper, evaluate: Evaluate, conditioning: Conditioning, tick: Callable[[], None]
+    ) -> None:
         """Take a fresh `run` to its end, calling `tick` after each round."""
         from diffsamp_kernels.advance_triton import advance
 

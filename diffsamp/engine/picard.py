@@ -1,13 +1,11 @@
 """Parallel in time: Picard sweeps over a window of a sequential plan's rounds."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.engine.run import Run
-from diffsamp.errors import check_integer, check_positive
+from diffsamp.engine.run import Run, require_finite
+from diffsamp.errors import ModelOutputError, check_integer, check_positive
 from diffsamp.plans import Plan
 from diffsamp.predictions import conversions
 from diffsamp.schedules import NoiseSchedule
@@ -43,9 +41,12 @@ class Window(Run):
     ):
         super().__init__(plan, schedule, prediction, start, keys)
         self.width = min(check_integer("processors", processors), plan.rounds)
-        self.tolerance = check_positive("tolerance", DEFAULT_TOLERANCE if tolerance is None else tolerance, or_zero=True)
+        self.tolerance = check_positive(
+            "tolerance", DEFAULT_TOLERANCE if tolerance is None else tolerance, or_zero=True
+        )
         self.sweeps = None if sweeps is None else check_integer("sweeps", sweeps)
-        self._stops = np.unique([*(index + 1 for index in plan.noisy), plan.rounds])
+        self._noisy = np.array(sorted(plan.noisy), dtype=np.int64)
+        self._stops = np.union1d(self._noisy + 1, [plan.rounds])
         self._positions = np.zeros(len(start), dtype=np.int64)
         self._evaluations = np.zeros(len(start), dtype=np.int64)
         self._sweeps_here = 0
@@ -55,8 +56,7 @@ class Window(Run):
         first = first if scaled else first * self._start_scale[:, None]
         # Stored outputs of the settled nodes that the window's rounds still weigh, oldest first.
         self._past = first.new_zeros(plan.depth - 1, *first.shape)
-        self._slope = self._prior_slope()
-        self._previous = None
+        self._previous: tuple[Tensor, Tensor, Tensor] | None = None
         self._states = self._guess(first, self.sigma[0], None)
         self._states[0] = first
 
@@ -66,7 +66,11 @@ class Window(Run):
     def _load_window(self) -> None:
         positions, last = self._positions, self.plan.rounds - 1
         self._index = positions + np.arange(self.width)[:, None]
-        stop = self._stops[np.searchsorted(self._stops, min(positions[0], last), "right")] if self.sweeps else last + 1
+        stop = (
+            self._stops[np.searchsorted(self._stops, min(positions[0], last), "right")]
+            if self.sweeps
+            else last + 1
+        )
         self._live = self._index < stop
         together = (positions == positions[0]).all()
         block = self.binding.by_age(self._index[:, : 1 if together else None].clip(max=last), self.keys)
@@ -84,7 +88,9 @@ class Window(Run):
         if self.sweeps:
             return self._alpha[..., None] * plain
         shrink = (self._sigma / sigma).clamp(max=1)[..., None]
-        return self._alpha[..., None] * (shrink * plain if denoised is None else denoised + shrink * (plain - denoised))
+        return self._alpha[..., None] * (
+            shrink * plain if denoised is None else denoised + shrink * (plain - denoised)
+        )
 
     @property
     def x(self) -> Tensor:
@@ -103,7 +109,121 @@ class Window(Run):
         return None if self._live.all() else self._live
 
     def advance(self, output: Tensor) -> None:
-        raise NotImplementedError
+        if self.done:
+            raise RuntimeError(f"the plan's {self.plan.rounds} rounds are over")
+        x = self._states
+        outputs = output.reshape(x.shape).to(x.dtype)
+        stored = torch.addcmul(
+            x * self._rows[..., FROM_INPUT, None], outputs, self._rows[..., FROM_OUTPUT, None]
+        )
+        from_input, from_output = conversions(
+            self.binding.prediction, self._sigma[..., None], self._alpha[..., None]
+        )[0]
+        denoised = from_input * x + from_output * outputs
+        history = torch.cat([self._past, stored])
+        stepped = self._step_each(x, history)
+
+        slope = self._measured_slope(x, denoised)
+        response = torch.zeros_like(slope) if self.sweeps else self._response(slope)
+        residual = torch.cat([x[:1], stepped[:-1]]).sub_(x).nan_to_num_(0, 0, 0)
+        states = torch.cat([x[:1], stepped + self._propagate(residual, response)])
+        moved = states[:-1] - x
+        history[len(self._past) :].addcmul_(moved, response[..., None])
+
+        distance = moved.square().mean(-1).sqrt() / (self._alpha * self._sigma)
+        flags = torch.stack([distance <= self.tolerance, states[1:].sum(-1).isfinite()]).cpu().numpy()
+        close, usable = (np.logical_and.accumulate(flag & self._live).sum(0) for flag in flags)
+        if (self._live[0] & (usable == 0)).any():
+            require_finite(self, output)
+            raise ModelOutputError("the state overflowed")
+        self.rounds += 1
+        self._evaluations += self._live.sum(0)
+        settled = self._after_fixed_sweep(close, usable) if self.sweeps else np.minimum(close, usable)
+        latest = torch.addcmul(denoised, moved, (slope / self._alpha)[..., None])
+        self._slide(settled, usable, states, history, x, denoised, latest)
+
+    def _step_each(self, x: Tensor, history: Tensor) -> Tensor:
+        """Each node's round, applied to its current input."""
+        stepped = x * self._rows[..., CARRY, None]
+        for age in range(self.plan.depth):
+            stepped.addcmul_(
+                history[len(self._past) - age :][: self.width], self._rows[..., WEIGHTS + age, None]
+            )
+        if self.plan.noisy and self.keys is not None:
+            nodes, samples = np.nonzero(np.isin(self._index, self._noisy) & self._live)
+            if len(nodes):
+                node, sample, index = self._upload(np.stack([nodes, samples, self._index[nodes, samples]]))
+                noise = normal(split(self.keys[sample], index), x.shape[-1])
+                stepped[node, sample] += self._rows[node, sample, NOISE, None] * noise
+        return stepped
+
+    def _measured_slope(self, x: Tensor, denoised: Tensor) -> Tensor:
+        """dD/dx̃ as one number for each node and sample: the secant through its last two evaluations."""
+        prior = self._prior_slope()
+        if self._previous is None or MODE.get("prior"):
+            return prior
+        old_x, old_denoised, valid = self._previous
+        change = (x - old_x) / self._alpha[..., None]
+        secant = ((denoised - old_denoised) * change).sum(-1) / change.square().sum(-1)
+        return torch.where(valid & secant.isfinite(), secant.clamp(0, MODE.get("max", 1.0)), prior)
+
+    def _response(self, slope: Tensor) -> Tensor:
+        """How a node's stored output follows its input, if the denoiser has this slope."""
+        on_data, on_noise = self.plan.basis
+        return (on_data * slope + on_noise * (1 - slope) / self._sigma) / self._alpha
+
+    def _propagate(self, residual: Tensor, response: Tensor) -> Tensor:
+        """What the corrections to earlier inputs add to each round's result.
+
+        It is a linear recurrence, solved for the whole window as one triangular system. Only
+        corrections pass through the matrix product, so its rounding vanishes as they do.
+        """
+        rows, gain = self._rows.transpose(0, 1), response.T
+        coupling = torch.diag_embed(rows[..., CARRY])
+        for age in range(min(self.plan.depth, self.width)):
+            coupling.diagonal(-age, 1, 2).addcmul_(rows[:, age:, WEIGHTS + age], gain[:, : self.width - age])
+        # The solver reads only what is below the diagonal.
+        total = torch.linalg.solve_triangular(
+            -coupling.roll(1, 1), coupling, upper=False, left=False, unitriangular=True
+        )
+        return torch.bmm(total.nan_to_num_(0, 0, 0), residual.transpose(0, 1)).transpose(0, 1)
+
+    def _after_fixed_sweep(self, close: np.ndarray, usable: np.ndarray) -> np.ndarray:
+        self._sweeps_here += 1
+        length = self._live.sum(0)
+        if self._sweeps_here < min(self.sweeps or 0, length[0]):
+            return np.zeros_like(length)
+        if (usable < length).any():
+            raise ModelOutputError(
+                f"{self.sweeps} sweeps ended in NaN or infinity; allow more, or leave `sweeps` out"
+            )
+        self.converged &= bool(self._sweeps_here == length[0] or (close == length).all())
+        self._sweeps_here = 0
+        return length
+
+    def _slide(
+        self,
+        settled: np.ndarray,
+        usable: np.ndarray,
+        states: Tensor,
+        history: Tensor,
+        x: Tensor,
+        denoised: Tensor,
+        latest: Tensor,
+    ) -> None:
+        """Drop each sample's settled nodes, and guess the inputs of those that enter its window."""
+        self._positions = self._positions + settled
+        self._load_window()
+        shift, last = self._upload(np.stack([settled, usable]))
+        samples = torch.arange(len(shift), device=shift.device)
+        ahead = shift + torch.arange(self.width + len(self._past), device=shift.device)[:, None]
+        self._past = history[ahead[: len(self._past)], samples]
+        nodes = ahead[: self.width]
+        level = self._sigma[(last - shift).clamp(max=self.width - 1), samples]
+        guess = self._guess(states[last, samples], level, latest[(last - 1).clamp(min=0), samples])
+        self._states = torch.where((nodes <= last)[..., None], states[nodes.minimum(last), samples], guess)
+        old = nodes.clamp(max=self.width - 1), samples
+        self._previous = x[old], denoised[old], nodes < last
 
     @property
     def position(self) -> int:

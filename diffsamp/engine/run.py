@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from diffsamp.engine.coefficients import Binding, state_dtype
+from diffsamp.errors import ModelOutputError
 from diffsamp.plans import Plan
 from diffsamp.predictions import conversions
 from diffsamp.schedules import NoiseSchedule
@@ -26,7 +28,9 @@ class Run(ABC):
     rounds = 0  # so far
     converged = True
 
-    def __init__(self, plan: Plan, schedule: NoiseSchedule, prediction: str, start: Tensor, keys: Tensor | None):
+    def __init__(
+        self, plan: Plan, schedule: NoiseSchedule, prediction: str, start: Tensor, keys: Tensor | None
+    ):
         self.plan = plan
         self.binding = Binding(plan, schedule, prediction, start.device, state_dtype(start))
         self.shape = start.shape
@@ -78,5 +82,20 @@ class Run(ABC):
     def denoised(self, output: Tensor) -> Tensor:
         """The estimate of the data that this round's outputs give at its first node."""
         sigma = self.sigma[0].reshape(-1, *[1] * (len(self.shape) - 1))
-        from_input, from_output = conversions(self.binding.prediction, sigma, self.binding.schedule.alpha(sigma))[0]
+        from_input, from_output = conversions(
+            self.binding.prediction, sigma, self.binding.schedule.alpha(sigma)
+        )[0]
         return from_input * self.x[0] + from_output * output[0].to(self.binding.dtype)
+
+
+def require_finite(run: Run, output: Tensor) -> None:
+    """Name the first level at which the model fails."""
+    exact = slice(run.plan.processors)  # a window's later inputs are only guesses
+    failed = ~output[exact].reshape(*run.time[exact].shape, -1).isfinite().all(-1)
+    if run.needed is not None:
+        failed &= torch.from_numpy(run.needed[exact]).to(failed.device)
+    if failed.any():
+        sigma, time = (float(values[exact].expand_as(failed)[failed][0]) for values in (run.sigma, run.time))
+        raise ModelOutputError(
+            f"the model returned NaN or infinity at noise level σ = {sigma:.4g} (t = {time:.5g})"
+        )

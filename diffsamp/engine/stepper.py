@@ -35,7 +35,9 @@ class Stepper(Run):
         self.input_dtype = input_dtype or dtype
         self.fused = uses_triton(start.device, dtype)
         self._flat = plan.processors, len(start), math.prod(start.shape[1:])
-        self._block_size = max(1, min(BLOCK_ROUNDS, BLOCK_ROWS // len(start))) if plan.per_sample else BLOCK_ROUNDS
+        self._block_size = (
+            max(1, min(BLOCK_ROUNDS, BLOCK_ROWS // len(start))) if plan.per_sample else BLOCK_ROUNDS
+        )
         self._load_block()
         flat = start.reshape(1, *self._flat[1:]).to(dtype)
         self.state = flat.expand(self._flat) if scaled else flat * self._block.start_scale[0, ..., None]
@@ -82,7 +84,9 @@ class Stepper(Run):
             advance(state, output, self.history, self.row, keys, self.state, self._cast)
         else:
             dtype = self.history.dtype
-            self.state = twin.advance(state.to(dtype), output.to(dtype), self.history, self.row, keys, self.rounds)
+            self.state = twin.advance(
+                state.to(dtype), output.to(dtype), self.history, self.row, keys, self.rounds
+            )
         self.next_round()
 
     def next_round(self) -> None:

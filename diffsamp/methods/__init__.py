@@ -61,7 +61,9 @@ def make_plan(
     check_choice("method", method, METHODS)
     levels = None if sigmas is None else checked_grid(sigmas, schedule)
     if levels is not None and (steps not in (None, len(levels) - 1) or grid is not None):
-        raise ValueError(f"sigmas already sets the grid and {len(levels) - 1} steps; leave out steps and grid")
+        raise ValueError(
+            f"sigmas already sets the grid and {len(levels) - 1} steps; leave out steps and grid"
+        )
     steps = len(levels) - 1 if levels is not None else DEFAULT_STEPS if steps is None else steps
     steps = check_integer("steps", steps, 1, MOST_STEPS)
     if method in RANDOM_METHODS:
@@ -89,7 +91,9 @@ def _grid_plan(
     for first, run in runs.items():
         carry[first : first + run.rounds] = run.carry[:, 0]
         weights[first : first + run.rounds, : run.depth] = run.weights[:, 0, :, 0]
-    return TablePlan.sequential(sigmas, carry, weights, next((run.basis for run in runs.values()), (1.0, 0.0)))
+    return TablePlan.sequential(
+        sigmas, carry, weights, next((run.basis for run in runs.values()), (1.0, 0.0))
+    )
 
 
 def _check_options(method: str, build: Callable[..., Plan], options: dict[str, Any]) -> None:

@@ -23,7 +23,9 @@ GAUSS_WEIGHTS = (5 / 18, 8 / 18, 5 / 18)
 
 
 class MidpointPlan(SegmentedPlan):
-    def __init__(self, schedule: NoiseSchedule, edges: np.ndarray, lengths: np.ndarray, key: Tensor | None, end: float):
+    def __init__(
+        self, schedule: NoiseSchedule, edges: np.ndarray, lengths: np.ndarray, key: Tensor | None, end: float
+    ):
         super().__init__(schedule, edges, lengths, key)
         self.end = float(end)
         self.depth = POINTS + 1
@@ -55,7 +57,9 @@ class MidpointPlan(SegmentedPlan):
         reached = torch.where(final, self.end, reached)
         scale = 1 + self.pivot * reached
         carry = scale / (1 + self.pivot * sigma)
-        return Rounds(sigma, next_sigma, carry, (scale * weights).movedim(0, -1), injected_noise(reached, next_sigma))
+        return Rounds(
+            sigma, next_sigma, carry, (scale * weights).movedim(0, -1), injected_noise(reached, next_sigma)
+        )
 
     def _log_ratio(self, sigma: Tensor, origin: Tensor) -> Tensor:
         origin = origin.clamp(max=self.ceiling)
@@ -67,7 +71,9 @@ class MidpointPlan(SegmentedPlan):
         first, last = self._log_ratio(high, origin), self._log_ratio(low, origin)
         points = [torch.lerp(first, last, node) for node in GAUSS_NODES]
         levels = [origin.clamp(max=self.ceiling) * point.exp() for point in points]
-        masses = [w * level / (1 + self.pivot * level) ** 2 for w, level in zip(GAUSS_WEIGHTS, levels, strict=True)]
+        masses = [
+            w * level / (1 + self.pivot * level) ** 2 for w, level in zip(GAUSS_WEIGHTS, levels, strict=True)
+        ]
         scale = length / sum(masses)
         return polynomial.mean(points, [scale * mass for mass in masses])
 
@@ -98,7 +104,9 @@ class _Polynomial:
         return total
 
 
-def midpoint(schedule: NoiseSchedule, steps: int, key: Tensor | None, sigmas: np.ndarray | None, segments: int = 1) -> Plan:
+def midpoint(
+    schedule: NoiseSchedule, steps: int, key: Tensor | None, sigmas: np.ndarray | None, segments: int = 1
+) -> Plan:
     check_integer("segments", segments)
     if segments > steps:
         raise ValueError(f"{segments} segments need at least {segments} steps, got {steps}")

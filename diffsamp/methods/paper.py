@@ -58,6 +58,7 @@ def _step(T: int, c1: float, K: int) -> float:
 
 def _spanning_step(T: int, K: int | None, top: float, bottom: float) -> float:
     """The h whose last edge is `bottom`."""
+
     def reaches(T: int, h: float) -> bool:
         return paper_edges(top, h, _cells(T, K or _default_segments(T)))[-1] <= bottom
 
@@ -140,14 +141,17 @@ class PaperPlan(SegmentedPlan):
         edge = torch.where(lookup(self.position[index] == 0), sigma, lookup.edge(cell))
         # Ỹₙ₊₁ = Ỹₙ + Fₙ·(τ̂ₙ₋₁ − τₙ₊₁) − Fₙ₋₁·(τ̂ₙ₋₁ − τₙ), with F = −ε·(1+σ²)²/2σ.
         weights = torch.stack([-_quadrature(sigma, edge, reached), _quadrature(before, edge, sigma)], dim=-1)
-        # The output is Y, on the variance-preserving scale whatever the model's is.
-        to_output = (1 + next_sigma**2).rsqrt() / self.schedule.alpha(next_sigma)
+        to_output = self.output_alpha(self.schedule, next_sigma) / self.schedule.alpha(next_sigma)
         scale = torch.where(lookup(index == self.rounds - 1), to_output, 1.0)
         noise = injected_noise(reached, next_sigma)
         return Rounds(sigma, next_sigma, scale, scale[..., None] * weights, scale * noise)
 
     def start_scale(self, schedule: NoiseSchedule, sigma: Tensor) -> Tensor:
-        return schedule.alpha(sigma) * (1 + sigma**2).sqrt()
+        return schedule.alpha(sigma) / self.output_alpha(schedule, sigma)
+
+    def output_alpha(self, schedule: NoiseSchedule, sigma: Tensor) -> Tensor:
+        """Y₀ and Y_K are on the variance-preserving scale, whatever the model's is."""
+        return (1 + sigma**2).rsqrt()
 
 
 def _quadrature(node: Tensor, high: Tensor, low: Tensor) -> Tensor:
@@ -175,8 +179,10 @@ def paper(
         _check_range(top, top, schedule)
         h = _spanning_step(T, segments, top, schedule.sigma_min) if c1 is None else _step(T, c1, K)
     else:
-        h = _step(T, C1 if c1 is None else c1, segments or SEGMENTS)
-        top = _top(T, C0 if c0 is None else c0)
+        # The paper's constants suit its targets, of scale 3 or less. Larger ones need a higher start.
+        widening = 1 + math.log(max(1, schedule.data_scale / 3)) / math.log(max(T, 3))
+        h = _step(T, C1 * widening if c1 is None else c1, segments or SEGMENTS)
+        top = _top(T, C0 * widening if c0 is None else c0)
     _check_segments(steps, K)
     edges = paper_edges(top, h, _cells(T, K))
     _check_range(top, edges[-1], schedule)

@@ -37,13 +37,17 @@ class Lookup:
     def node(self, cells: np.ndarray) -> Tensor:
         """Each sample's node in each cell, as the model will see it."""
         cells = cells.clip(0, len(self.plan.edges) - 2)
-        return self.plan.schedule.snap(draw_levels(self.edge(cells), self.edge(cells + 1), self.keys, self(cells)))
+        return self.plan.schedule.snap(
+            draw_levels(self.edge(cells), self.edge(cells + 1), self.keys, self(cells))
+        )
 
 
 class SegmentedPlan(Plan):
     """A segment goes down one cell a call; noise then takes it half of the way back up."""
 
-    def __init__(self, schedule: NoiseSchedule, edges: np.ndarray, lengths: np.ndarray, run_key: Tensor | None):
+    def __init__(
+        self, schedule: NoiseSchedule, edges: np.ndarray, lengths: np.ndarray, run_key: Tensor | None
+    ):
         self.schedule, self.edges, self.run_key = schedule, edges, run_key
         self.per_sample = run_key is None
         self.rounds = int(lengths.sum())

@@ -40,7 +40,9 @@ def from_unet(unet: Any, scheduler_config: dict[str, Any]) -> Network:
     size = unet.config.sample_size
     shape = size and (unet.config.in_channels, *((size, size) if isinstance(size, int) else size))
     prediction = prediction_from_config(scheduler_config.get("prediction_type"), schedule)
-    model = Network(ImageUNet(unet), schedule, prediction, shape, unet.config.time_embedding_type == "learned")
+    model = Network(
+        ImageUNet(unet), schedule, prediction, shape, unet.config.time_embedding_type == "learned"
+    )
     model.replayable = True
     return model
 

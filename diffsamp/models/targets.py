@@ -14,13 +14,17 @@ from diffsamp.seeds import randn
 
 def latent_schedule() -> NoiseSchedule:
     """Stable Diffusion's: σ from 14.6 to 0.029."""
-    return NoiseSchedule.from_config({"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012})
+    return NoiseSchedule.from_config(
+        {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
+    )
 
 
 def ring(schedule: NoiseSchedule | None = None) -> GaussianMixture:
     """Eight modes of rising weight on a circle."""
     angles, weights = torch.arange(8) * torch.pi / 4, torch.arange(1, 9) / 36
-    return GaussianMixture(weights, 1.4 * torch.stack([angles.cos(), angles.sin()], 1), 0.01, schedule=schedule)
+    return GaussianMixture(
+        weights, 1.4 * torch.stack([angles.cos(), angles.sin()], 1), 0.01, schedule=schedule
+    )
 
 
 def mixture(dimensions: int, seed: int = 0, schedule: NoiseSchedule | None = None) -> GaussianMixture:
@@ -49,7 +53,9 @@ def latent(schedule: NoiseSchedule, guidance: float = 1.0, seed: int = 0) -> Mod
         return centre + widths * precision * (x - centre)
 
     on, off = {"conditional": torch.ones(1)}, {"conditional": torch.zeros(1)}
-    return wrap(denoise, schedule, "sample", shape=(256,), conditioning=on, unconditional=off, guidance=guidance)
+    return wrap(
+        denoise, schedule, "sample", shape=(256,), conditioning=on, unconditional=off, guidance=guidance
+    )
 
 
 def paper_gaussian(dimensions: int, rank: int) -> Gaussian:

@@ -1,0 +1,5 @@
+import sys
+
+from diffsamp.cli import main
+
+sys.exit(main())

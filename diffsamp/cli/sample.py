@@ -1,0 +1,63 @@
+"""`diffsamp sample`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from diffsamp.cli.options import Device, ModelName, Seed, open_model, shows_progress
+from diffsamp.cli.outputs import writer
+from diffsamp.errors import check_choice, check_integer
+from diffsamp.methods import METHODS
+from diffsamp.plans import Plan
+from diffsamp.sampling import Sampler
+
+
+def sample(
+    model: ModelName = "ring",
+    count: Annotated[int | None, typer.Option(help="By default 16 images or 2,000 vectors.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Model calls of a sequential run; 20 by default.")] = None,
+    method: Annotated[str | None, typer.Option(help=f"One of: {', '.join(METHODS)}.")] = None,
+    plan: Annotated[Path | None, typer.Option(help="A file from `diffsamp calibrate`.")] = None,
+    processors: Annotated[int | None, typer.Option(help="Noise levels in one batched call.")] = None,
+    tolerance: Annotated[float | None, typer.Option(help="Of parallel sweeps; 0 equals sequential.")] = None,
+    sweeps: Annotated[int | None, typer.Option(help="Fixed sweeps a window, as in the paper.")] = None,
+    segments: Annotated[int | None, typer.Option(help="For midpoint and paper.")] = None,
+    seed: Seed = 0,
+    out: Annotated[Path, typer.Option(help="A .png picture, a .npy array, or a folder.")] = Path(
+        "samples.png"
+    ),
+    max_rows: Annotated[int | None, typer.Option(help="Rows in one model call; bounds memory.")] = None,
+    precision: Annotated[str, typer.Option(help="fp32, fp16 or bf16.")] = "fp32",
+    compile: Annotated[bool, typer.Option(help="Call the model through torch.compile.")] = False,
+    device: Device = None,
+) -> None:
+    """Draw samples and write them as they finish."""
+    check_choice("method", method or "auto", METHODS)
+    target = open_model(model, device)
+    if target.shape is None:
+        raise ValueError(f"'{model}' does not state its sample size")
+    count = check_integer("count", (16 if len(target.shape) > 1 else 2000) if count is None else count)
+    sampler = Sampler(
+        target,
+        steps=steps,
+        method=method,
+        plan=None if plan is None else Plan.load(plan),
+        processors=processors,
+        tolerance=tolerance,
+        sweeps=sweeps,
+        max_rows=max_rows,
+        precision=precision,
+        compile=compile,
+        device=device,
+        **({} if segments is None else {"segments": segments}),
+    )
+    rounds, started = 0, time.perf_counter()
+    with writer(out, count, target.shape) as write:
+        for chunk in sampler.chunks(count=count, seed=seed, progress=shows_progress()):
+            if not chunk.converged:
+                raise ValueError(f"{sweeps} sweeps did not converge, so nothing more was written")
+            write(chunk.samples.cpu().numpy())
+            rounds = max(rounds, chunk.rounds)
+    print(f"Wrote {count:,} samples to {out} ({rounds} rounds, {time.perf_counter() - started:.1f} s).")

@@ -1,0 +1,117 @@
+"""Plans as versioned JSON. docs/calibration.md describes the format."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from diffsamp.files import write_text
+from diffsamp.plans import TablePlan
+from diffsamp.schedules import NoiseSchedule
+
+VERSION = 1
+MOST_BYTES = 64 * 2**20
+PROBES = 9
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def _probes(schedule: NoiseSchedule) -> list[float]:
+    """σ at evenly spaced times, which tell schedules apart whatever their units of time."""
+    return schedule.uniform_in_time(PROBES).tolist()
+
+
+class FittedFor(Record):
+    """The model that a calibrated plan belongs to."""
+
+    schedule: Literal["vp", "edm", "flow"]
+    sigmas: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=PROBES, max_length=PROBES)]
+    shape: tuple[int, ...]
+    guidance: float
+
+    @classmethod
+    def of(cls, schedule: NoiseSchedule, shape: tuple[int, ...], guidance: float) -> Self:
+        return cls.model_validate(
+            {"schedule": schedule.kind, "sigmas": _probes(schedule), "shape": shape, "guidance": guidance}
+        )
+
+    def check(self, schedule: NoiseSchedule, shape: tuple[int, ...] | None, guidance: float | None) -> None:
+        # Half-precision betas move the top level by a percent.
+        if schedule.kind != self.schedule or not np.allclose(
+            _probes(schedule), self.sigmas, rtol=0.01, atol=0
+        ):
+            raise ValueError(
+                f"the plan was fitted for another noise schedule: {self.schedule} with σ from {self.sigmas[0]:.4g} "
+                f"through {self.sigmas[PROBES // 2]:.4g} to {self.sigmas[-1]:.4g}, where this model has {schedule.kind} "
+                "with σ from {:.4g} through {:.4g} to {:.4g}".format(*_probes(schedule)[:: PROBES // 2])
+            )
+        if shape is not None and tuple(shape) != self.shape:
+            raise ValueError(f"the plan was fitted for samples of shape {self.shape}, not {tuple(shape)}")
+        if guidance is not None and not math.isclose(guidance, self.guidance, rel_tol=1e-6):
+            raise ValueError(f"the plan was fitted for guidance {self.guidance:g}, not {guidance:g}")
+
+
+class PlanFile(Record):
+    format: Literal["diffsamp-plan"]
+    version: Literal[1]
+    fitted_for: FittedFor | None
+    report: dict[str, float]
+    basis: tuple[float, float]
+    sigmas: list[list[float]]
+    carry: list[list[float]]
+    weights: list[list[list[list[float]]]]
+
+
+def to_record(plan: TablePlan) -> dict[str, Any]:
+    """The plan as plain JSON values."""
+    return PlanFile(
+        format="diffsamp-plan",
+        version=1,
+        fitted_for=plan.fitted_for,
+        report=plan.report,
+        basis=plan.basis,
+        sigmas=plan.sigmas.tolist(),
+        carry=plan.carry.tolist(),
+        weights=plan.weights.tolist(),
+    ).model_dump(mode="json")
+
+
+def from_record(record: Any) -> TablePlan:
+    """The inverse of `to_record`. A ValueError says what is wrong with anything else."""
+    if not isinstance(record, dict) or record.get("format") != "diffsamp-plan":
+        raise ValueError('it does not say "format": "diffsamp-plan"')
+    if record.get("version") != VERSION:
+        raise ValueError(f"its format version is {record.get('version')!r}, and this release reads {VERSION}")
+    try:
+        file = PlanFile.model_validate(record)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    return TablePlan(
+        np.array(file.sigmas),
+        np.array(file.carry),
+        np.array(file.weights),
+        file.basis,
+        file.fitted_for,
+        file.report,
+    )
+
+
+def write_plan(plan: TablePlan, path: str | os.PathLike[str]) -> None:
+    fields = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in to_record(plan).items())
+    write_text(path, "{\n" + ",\n".join(fields) + "\n}\n")
+
+
+def read_plan(path: str | os.PathLike[str]) -> TablePlan:
+    try:
+        if Path(path).stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
+        return from_record(json.loads(Path(path).read_bytes()))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a usable plan file: {error}") from error
