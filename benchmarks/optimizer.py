@@ -16,6 +16,7 @@ import typer
 from torch import Tensor, nn
 
 from diffsamp.optim import LAWS, MSGD, ReplicaMSGD, Replicas, attach, msgd_mean
+from diffsamp.optim.weighting import Schedule
 
 app = typer.Typer(add_completion=False)
 Step = Callable[[], object]
@@ -46,8 +47,8 @@ def sgd_step(model: nn.Module, x: Tensor, y: Tensor) -> Step:
     return lambda: descend(optimizer, F.cross_entropy(model(x), y))
 
 
-def msgd_step(model: nn.Module, x: Tensor, y: Tensor, law: str = "gaussian") -> Step:
-    optimizer = MSGD(model.parameters(), lr=1e-3, m=8, law=law)
+def msgd_step(model: nn.Module, x: Tensor, y: Tensor, law: str = "gaussian", m: float | Schedule = 8) -> Step:
+    optimizer = MSGD(model.parameters(), lr=1e-3, m=m, law=law)
     return lambda: descend(optimizer, msgd_mean(example_losses(model, x, y), optimizer))
 
 
@@ -88,6 +89,7 @@ def speed(cycles: int = 25) -> None:
         # Sharing the model keeps memory placement out of the comparison.
         model, x, y = mlp(*widths), torch.randn(512, widths[0]), torch.randint(widths[-1], (512,))
         contenders = {"SGD": sgd_step(model, x, y), **{law: msgd_step(model, x, y, law) for law in LAWS}}
+        contenders["changing m"] = msgd_step(model, x, y, m=lambda step: 8 + step / 100)
         contenders["SGD, n = 8"] = sgd_step(model, x[:8], y[:8])
         race(f"MLP {widths}, n = 512", contenders, cycles)
     for widths, n, count in ((8, 16, 2), 32, 64), ((64, 64, 10), 32, 64), ((64, 64, 10), 512, 16):
