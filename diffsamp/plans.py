@@ -56,6 +56,11 @@ class Plan(ABC):
         answers on the host in float64.
         """
 
+    def levels(self) -> np.ndarray:
+        """σ of each round's first node, and then of the result. Not for a per-sample plan."""
+        sigma, next_sigma, *_ = self.at(np.arange(self.rounds)[:, None])
+        return np.append(sigma[:, 0, 0].numpy(), next_sigma[-1, 0, 0].numpy())
+
     def start_scale(self, schedule: NoiseSchedule, sigma: Tensor) -> Tensor:
         """What unit noise is multiplied by to make the model's first input."""
         return schedule.start_scale(sigma)

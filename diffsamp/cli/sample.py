@@ -1,14 +1,16 @@
 """`diffsamp sample`."""
 
 import time
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from diffsamp.cli import pipelines
 from diffsamp.cli.options import Device, ModelName, Seed, open_model, shows_progress
 from diffsamp.cli.outputs import writer
-from diffsamp.errors import check_choice, check_integer
+from diffsamp.errors import ConvergenceWarning, check_choice, check_integer
 from diffsamp.methods import METHODS
 from diffsamp.plans import Plan
 from diffsamp.sampling import Sampler
@@ -32,9 +34,21 @@ def sample(
     precision: Annotated[str, typer.Option(help="fp32, fp16 or bf16.")] = "fp32",
     compile: Annotated[bool, typer.Option(help="Call the model through torch.compile.")] = False,
     device: Device = None,
+    prompt: pipelines.Prompts = None,
+    negative_prompt: pipelines.NegativePrompt = None,
+    guidance: pipelines.Guidance = None,
+    size: pipelines.Size = None,
 ) -> None:
     """Draw samples and write them as they finish."""
     check_choice("method", method or "auto", METHODS)
+    options = pipelines.call_options(prompt, negative_prompt, guidance, size)
+    if prompt:
+        if sweeps is not None or max_rows is not None:
+            raise ValueError("--sweeps and --max-rows do not apply with --prompt")
+        job = pipelines.Job(prompt, options, count, steps, seed, processors, tolerance, compile)
+        pipe = pipelines.open_pipeline(model, device, precision)
+        job.write(pipe, out, method=method, plan=plan, segments=segments)
+        return
     target = open_model(model, device)
     if target.shape is None:
         raise ValueError(f"'{model}' does not state its sample size")
@@ -54,6 +68,7 @@ def sample(
         **({} if segments is None else {"segments": segments}),
     )
     rounds, started = 0, time.perf_counter()
+    warnings.simplefilter("ignore", ConvergenceWarning)  # it becomes the error below
     with writer(out, count, target.shape) as write:
         for chunk in sampler.chunks(count=count, seed=seed, progress=shows_progress()):
             if not chunk.converged:

@@ -40,6 +40,19 @@ def snapped(sigmas: np.ndarray, schedule: NoiseSchedule, *, spread: bool = False
     return levels
 
 
+def restarted(nodes: np.ndarray, start: float, count: int, schedule: NoiseSchedule) -> np.ndarray:
+    """`count` nodes from `start` down, spaced like `nodes`: the grid of a run that begins midway."""
+    # A start at or below the last node still needs somewhere to go.
+    lowest = nodes[-1] if start > nodes[-1] else min(start, schedule.sigma_min)
+    below = nodes[nodes < start] if start > nodes[-1] else [lowest]
+    times = schedule.time(torch.from_numpy(np.append(start, below))).numpy()
+    above = schedule.time(torch.from_numpy(nodes[nodes >= start][-1:])).numpy()
+    cut = (times[0] - times[1]) / (above[0] - times[1]) if len(above) and start > nodes[-1] else 1.0
+    places = np.append(1 - cut, np.arange(1, len(times)))
+    spaced = np.interp(np.linspace(places[0], places[-1], count), places, times)
+    return np.append(start, schedule.sigma(torch.from_numpy(spaced[1:])).numpy().clip(lowest, start))
+
+
 def checked_grid(sigmas: Tensor | np.ndarray | Sequence[float], schedule: NoiseSchedule) -> np.ndarray:
     """A caller's levels, validated and snapped. Infinity means pure noise."""
     levels = torch.as_tensor(sigmas, dtype=torch.float64, device="cpu").detach().numpy().clip(max=PURE_NOISE)

@@ -1,6 +1,8 @@
 """Random nodes in the cells of a grid, walked in overlapping segments: what `paper` and `midpoint` share."""
 
+import copy
 from abc import abstractmethod
+from typing import Self
 
 import numpy as np
 import torch
@@ -56,6 +58,14 @@ class SegmentedPlan(Plan):
         self.position = np.arange(self.rounds) - np.repeat(ends - lengths, lengths)  # within the segment
         self.cell = np.repeat(starts[:-1], lengths) + self.position
         self.next_cell = np.append(self.cell[1:], starts[-1])
+
+    def from_round(self, first: int) -> Self:
+        """The rest of a single segment, on the same nodes and with no outputs behind it."""
+        rest = copy.copy(self)
+        rest.rounds -= first
+        rest.position = self.position[: rest.rounds]
+        rest.cell, rest.next_cell = self.cell[first:], self.next_cell[first:]
+        return rest
 
     @abstractmethod
     def _rounds(self, index: np.ndarray, lookup: Lookup) -> Rounds:

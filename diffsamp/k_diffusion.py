@@ -1,0 +1,92 @@
+"""A sampler in k-diffusion's convention. It does not import k-diffusion."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import trange
+
+from diffsamp.engine import Stepper
+from diffsamp.methods import make_plan
+from diffsamp.plans import Plan
+from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
+from diffsamp.seeds import resolve_seed, sample_keys
+from diffsamp_kernels.advance import NOISE
+
+
+@lru_cache(maxsize=32)
+def plain_schedule(lowest: float, highest: float) -> NoiseSchedule:
+    """For a denoiser of data + σ·noise. Plans are cached by their schedule, so it is kept."""
+    return EDMSchedule(min(lowest, highest / 2), highest, bounded=False)
+
+
+@torch.no_grad()
+def sample_diffsamp(
+    model: Callable[..., Tensor],
+    x: Tensor,
+    sigmas: Tensor,
+    extra_args: Mapping[str, Any] | None = None,
+    callback: Callable[[dict[str, Any]], None] | None = None,
+    disable: bool | None = None,
+    noise_sampler: Callable[[Tensor, Tensor], Tensor] | None = None,
+    *,
+    method: str | None = None,
+    segments: int | None = None,
+    seed: int | None = None,
+    plan: Plan | None = None,
+    schedule: NoiseSchedule | None = None,
+) -> Tensor:
+    """Take `x` from `sigmas[0]` to `sigmas[-1]`, with one call of the denoiser `model` for each interval.
+
+    Args:
+        method: auto (the default), ddim, dpm++2m, unipc or ipndm, which call the model at `sigmas`; or
+            midpoint, which takes from them their range and number.
+        segments, seed: for midpoint. Without a seed or a `noise_sampler`, each row's noise follows from `x`.
+        plan: a calibrated plan, in place of `method`; `sigmas` must be its `levels()`.
+        schedule: for a model of another convention, such as `NoiseSchedule.flow()`; `sigmas` are its times.
+    """
+    times = torch.as_tensor(sigmas).detach().cpu().double()
+    if len(times) < 2:
+        return x
+    levels = (times if schedule is None else schedule.sigma(times)).numpy().clip(max=PURE_NOISE)
+    if not (levels[:-1] > 0).all():
+        raise ValueError("sigmas must descend, and only the last may be zero")
+    schedule = schedule or plain_schedule(float(levels[:-1].min()), float(levels.max()))
+    seed = (extra_args or {}).get("seed") if seed is None else seed
+    if plan is None:
+        options: dict[str, Any] = {} if segments is None else {"segments": segments}
+        plan = make_plan(schedule, method or "auto", sigmas=levels, schedule_seed=seed or 0, **options)
+    elif method is not None or segments is not None:
+        raise ValueError("the plan already sets the method")
+    else:
+        _check_grid(plan, schedule, times)
+    keys = (
+        None if seed is None or not plan.noisy else sample_keys(resolve_seed(seed), range(len(x)), x.device)
+    )
+    run = Stepper(plan, schedule, "sample", x, keys, scaled=True, input_dtype=x.dtype)
+    if noise_sampler is not None:
+        run.keys = None  # the engine then adds no noise of its own
+    noised = None
+    for index in trange(plan.rounds, disable=disable):
+        x = run.x[0] if noised is None else noised.to(x.dtype)
+        sigma, amount = run.time[0].contiguous(), run.row[0, 0, NOISE]
+        denoised = model(x, sigma, **(extra_args or {}))
+        if callback is not None:
+            callback({"x": x, "i": index, "sigma": sigma[0], "sigma_hat": sigma[0], "denoised": denoised})
+        run.advance(denoised, noised)
+        noised = None
+        if noise_sampler is not None and index in plan.noisy:
+            # The higher level first, as in any step: Brownian samplers sign their noise by the order.
+            noised = run.samples + amount * noise_sampler(run.time[0, 0], sigma[0])
+    return run.samples.to(x.dtype)
+
+
+def _check_grid(plan: Plan, schedule: NoiseSchedule, times: Tensor) -> None:
+    if plan.processors > 1:
+        raise ValueError(f"this plan evaluates {plan.processors} noise levels at once; use diffsamp.sample")
+    own = schedule.time(torch.from_numpy(plan.levels()))
+    if own.shape != times.shape or not np.allclose(own, times, rtol=1e-4, atol=0):
+        raise ValueError("a plan runs on its own sigmas only, and these differ from them")

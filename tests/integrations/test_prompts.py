@@ -1,0 +1,99 @@
+"""Text prompts, through a saved pipeline with a tiny text encoder."""
+
+import json
+import shutil
+import string
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+import diffsamp as ds
+from diffsamp.cli import main
+from diffsamp.cli.pipelines import open_pipeline
+from diffsamp.diffusers import DiffsampScheduler, pipeline_model
+from helpers import relative_error
+from integrations.tiny import WIDTH, randn, stock_pipeline
+
+PROMPTS = ["a cat", "dog"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, pipe = tmp_path_factory.mktemp("pipeline"), stock_pipeline("StableDiffusion")
+    letters = [letter + end for letter in string.ascii_lowercase for end in ("", "</w>")]
+    vocabulary = {word: index for index, word in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        encoder = CLIPTextModel(
+            CLIPTextConfig(vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=1, **sizes)
+        )
+    pipe.register_modules(text_encoder=encoder, tokenizer=CLIPTokenizer(vocabulary, [], model_max_length=8))
+    pipe.save_pretrained(folder)
+    return folder
+
+
+def command(folder, out, *words):
+    prompts = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
+    return main(["sample", str(folder), *prompts, "--steps", "4", "--out", str(out), *words])
+
+
+def test_the_model_encodes_its_prompts_once(folder):
+    pipe, encodings, options = open_pipeline(str(folder), "cpu"), [], {"negative_prompt": ["ugly", "dull"]}
+    model, noise = pipeline_model(pipe, PROMPTS, **options), randn(2, 4, 8, 8)
+    pipe.text_encoder.register_forward_hook(lambda *call: encodings.append(call))
+    samples = ds.sample(model, noise=noise, steps=5).samples
+    assert not encodings
+    pipe.scheduler = DiffsampScheduler.from_config(pipe.scheduler.config)
+    latents = pipe(PROMPTS, num_inference_steps=5, latents=noise, output_type="latent", **options).images
+    assert relative_error(samples, latents) < 1e-4
+
+
+def test_each_option_of_the_command_takes_effect(folder, tmp_path):
+    def samples(*words):
+        assert command(folder, tmp_path / "out.npy", *words) == 0
+        return np.load(tmp_path / "out.npy")
+
+    plain = samples()
+    assert plain.shape == (2, 3, 16, 16)
+    assert np.array_equal(samples("--count", "3")[:2], plain)
+    assert np.allclose(samples("--processors", "2", "--tolerance", "0"), plain, atol=1e-3)
+    for words in (["--guidance", "2"], ["--negative-prompt", "ugly"], ["--seed", "1"], ["--method", "ddim"]):
+        assert not np.allclose(samples(*words), plain, atol=1e-3)
+    assert command(folder, tmp_path / "out.png", "--size", "32x16") == 0
+    assert Image.open(tmp_path / "out.png").size == (64, 16)
+
+
+def custom_library(folder):
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps(index | {"unet": ["mine", "Network"]}))
+
+
+def pickled_weights(folder):
+    weights = folder / "unet" / "diffusion_pytorch_model.safetensors"
+    weights.rename(weights.with_suffix(".bin"))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (custom_library, "custom code"),
+        (lambda folder: (folder / "unet" / "diffusers.py").touch(), "custom code"),
+        (pickled_weights, "safetensors"),
+        (lambda folder: (folder / "model_index.json").write_text('{"_class_name": "DDPMPipeline"}'), "DDPM"),
+    ],
+)
+def test_the_command_loads_no_code_and_no_pickle(folder, tmp_path, capsys, change, cause):
+    change(shutil.copytree(folder, tmp_path / "copy"))
+    assert command(tmp_path / "copy", tmp_path / "out.png") == 1
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "out.png").exists()
+
+
+@pytest.mark.parametrize("words", [["--guidance", "3"], ["--prompt", "a", "--size", "big"]])
+def test_bad_options_are_named(capsys, words):
+    assert main(["sample", *words]) == 1
+    assert words[-2] in capsys.readouterr().err
