@@ -74,7 +74,7 @@ def guidance(pipe: Any, options: Mapping[str, Any]) -> float:
     negative = any(options.get(name) is not None for name in ("negative_prompt", "negative_prompt_embeds"))
     if negative and options.get("true_cfg_scale", 1) > 1:
         return float(options["true_cfg_scale"])
-    return max(1.0, float(options.get("guidance_scale", default.default if default else 1)))
+    return max(1.0, float(options.get("guidance_scale", default.default if default else 1) or 1))
 
 
 def current_call() -> Mapping[str, Any]:

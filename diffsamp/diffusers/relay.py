@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from diffsamp.diffusers.calls import denoiser
-from diffsamp.diffusers.scheduler import DiffsampOutput, DiffsampScheduler, Generators, refuse_eta
+from diffsamp.diffusers.scheduler import DiffsampOutput, Generators, refuse_eta
 from diffsamp.models.conditioning import map_tensors
 
 # Network arguments that have no row a sample, or that a ControlNet already made for our rows.
@@ -43,9 +43,8 @@ class Relay:
     copies = 1  # of each sample in a network call, for guidance
     generator: Generators = None  # what the pipeline passes to `step`
 
-    def __init__(self, pipe: Any, scheduler: DiffsampScheduler, options: Mapping[str, Any]):
-        self.pipe, self.options = copy.copy(pipe), options
-        self.scheduler: Any = copy.copy(scheduler)
+    def __init__(self, pipe: Any, scheduler: Any, options: Mapping[str, Any]):
+        self.pipe, self.scheduler, self.options = copy.copy(pipe), copy.copy(scheduler), options
         self._latents: Tensor | None = options.get("latents")
         self._request: Request | None = None
         self._has_interrupt = hasattr(type(pipe), "interrupt")
@@ -101,27 +100,26 @@ class Relay:
 
     def _step(
         self,
-        model_output: Tensor,
-        timestep: Tensor,
+        output: Tensor,
+        _: Tensor,
         sample: Tensor,
         eta: float = 0.0,
-        use_clipped_model_output: bool | None = None,
         generator: Generators = None,
-        return_dict: bool = True,
+        **options: Any,
     ) -> DiffsampOutput | tuple[Tensor, Tensor]:
         refuse_eta(eta)
         assert self._request is not None
         self.generator, (x, time, _) = generator, self._request
         try:
             # DiT carries guidance's copies through `step`.
-            self._request = self._requests.send(self.scheduler.engine_output(model_output[: len(x)], x, time))
+            self._request = self._requests.send(self.scheduler.engine_output(output[: len(x)], x, time))
         except StopIteration as end:
             sample = torch.cat([end.value.to(sample.dtype)] * (len(sample) // self._count))
             if self._has_interrupt:
                 self.pipe._interrupt = True
             else:
                 self.scheduler.timesteps.clear()
-        return DiffsampOutput(sample, sample) if return_dict else (sample, sample)
+        return DiffsampOutput(sample, sample) if options.get("return_dict", True) else (sample, sample)
 
 
 def follow(owner: Any, name: str, listener: Callable[[Any], None]) -> None:

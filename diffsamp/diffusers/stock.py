@@ -118,16 +118,29 @@ def stock_grid(
     return np.append(levels, min(schedule.sigma_min, levels[-1]) if short else 0.0)
 
 
-def shifted_grid(
-    config: Mapping[str, Any], schedule: NoiseSchedule, sigmas: Any, mu: float | None
+def given_grid(
+    config: Mapping[str, Any], schedule: NoiseSchedule, timesteps: Any, sigmas: Any, mu: float | None
+) -> np.ndarray | None:
+    """The grid that a pipeline's `timesteps` or `sigmas` stand for, if it passed either."""
+    if timesteps is not None and sigmas is not None:
+        raise ValueError("give timesteps or sigmas, not both")
+    values = sigmas if timesteps is None else timesteps
+    if values is None:
+        return None
+    listed = np.array(values.tolist() if isinstance(values, torch.Tensor) else values, dtype=np.float64)
+    if timesteps is not None:
+        return np.append(schedule.sigma(torch.from_numpy(listed)).numpy(), 0.0)
+    if not listed.any():
+        return np.zeros(1)
+    return _shifted(config, schedule, listed, mu) if schedule.kind == "flow" else listed
+
+
+def _shifted(
+    config: Mapping[str, Any], schedule: NoiseSchedule, times: np.ndarray, mu: float | None
 ) -> np.ndarray:
-    """The grid for the unshifted flow times that a pipeline passes as `sigmas`."""
-    times = torch.as_tensor(sigmas, dtype=torch.float64, device="cpu").numpy()
     if not ((times >= 0) & (times <= 1)).all():
         raise ValueError("a flow model's sigmas must lie between 0 and 1")
     times = np.trim_zeros(times, "b")
-    if not len(times):
-        return np.zeros(1)
     plain = dict.fromkeys(SPACINGS if not config["keep_grid"] else (), False)
     single = {"shift_terminal": None} if len(times) == 1 else {}
     return np.append(_run(FLOW, {**config, **plain, **single}, schedule, sigmas=times, mu=mu), 0.0)

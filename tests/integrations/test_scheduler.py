@@ -224,11 +224,12 @@ def test_half_precision_latents_keep_a_float32_state_and_their_edits():
         scheduler.set_timesteps(20)
         for t, output in zip(scheduler.timesteps, outputs, strict=True):
             x = scheduler.step(output.to(x.dtype), t, x).prev_sample
-            x[0] = edit
+            x[0] *= edit
         return x
 
-    narrow, wide = finish(NOISE.half(), 1), finish(NOISE.half().float(), 1)
-    assert torch.equal(narrow, wide.half())
+    narrow, wide = finish(NOISE.half(), 0.5), finish(NOISE.half().float(), 0.5)
+    assert relative_error(narrow[0], wide[0]) < 0.01
+    assert torch.equal(narrow[1], wide[1].half())
 
 
 def test_a_copy_goes_on_by_itself():
