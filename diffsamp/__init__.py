@@ -1,5 +1,6 @@
 """Sample diffusion and flow models in fewer model calls, or fewer rounds in parallel."""
 
+from diffsamp.calibration import calibrate, make_teacher
 from diffsamp.errors import ConvergenceWarning, ModelOutputError
 from diffsamp.methods import METHODS, make_plan
 from diffsamp.methods.paper import randomized_schedule
@@ -24,8 +25,10 @@ __all__ = [
     "Preview",
     "Result",
     "Sampler",
+    "calibrate",
     "load",
     "make_plan",
+    "make_teacher",
     "randn",
     "randomized_schedule",
     "sample",

@@ -7,15 +7,25 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` once the block succeeds."""
+def _temporary_beside(path: str | os.PathLike[str]) -> tuple[Path, Path]:
     target = Path(path).resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder, not a file")
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{secrets.token_hex(6)}.partial{target.suffix}")
-    temporary.touch()  # an unwritable folder fails now, before the work is done
+    temporary.touch()
+    return target, temporary
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Fail now, before the work is done, if `path` cannot be written."""
+    _temporary_beside(path)[1].unlink()
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` once the block succeeds."""
+    target, temporary = _temporary_beside(path)
     try:
         yield temporary
         temporary.replace(target)

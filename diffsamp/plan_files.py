@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from diffsamp.bands import Bands
 from diffsamp.files import write_text
 from diffsamp.plans import TablePlan
 from diffsamp.schedules import NoiseSchedule
 
 VERSION = 1
 MOST_BYTES = 64 * 2**20
+MOST_ELEMENTS = 2**27
 PROBES = 9
 
 
@@ -32,7 +34,7 @@ class FittedFor(Record):
 
     schedule: Literal["vp", "edm", "flow"]
     sigmas: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=PROBES, max_length=PROBES)]
-    shape: tuple[int, ...]
+    shape: tuple[Annotated[int, Field(gt=0)], ...]
     guidance: float
 
     @classmethod
@@ -57,6 +59,11 @@ class FittedFor(Record):
             raise ValueError(f"the plan was fitted for guidance {self.guidance:g}, not {guidance:g}")
 
 
+class BandsRecord(Record):
+    axes: list[list[float]]
+    rings: Annotated[int, Field(ge=1, le=256)]
+
+
 class PlanFile(Record):
     format: Literal["diffsamp-plan"]
     version: Literal[1]
@@ -64,8 +71,10 @@ class PlanFile(Record):
     report: dict[str, float]
     basis: tuple[float, float]
     sigmas: list[list[float]]
-    carry: list[list[float]]
-    weights: list[list[list[list[float]]]]
+    bands: BandsRecord | None
+    # One more dimension with bands.
+    carry: list[list[float]] | list[list[list[float]]]
+    weights: list[list[list[list[float]]]] | list[list[list[list[list[float]]]]]
 
 
 def to_record(plan: TablePlan) -> dict[str, Any]:
@@ -77,6 +86,9 @@ def to_record(plan: TablePlan) -> dict[str, Any]:
         report=plan.report,
         basis=plan.basis,
         sigmas=plan.sigmas.tolist(),
+        bands=None
+        if plan.bands is None
+        else BandsRecord(axes=plan.bands.axes.tolist(), rings=plan.bands.rings),
         carry=plan.carry.tolist(),
         weights=plan.weights.tolist(),
     ).model_dump(mode="json")
@@ -93,18 +105,20 @@ def from_record(record: Any) -> TablePlan:
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    return TablePlan(
-        np.array(file.sigmas),
-        np.array(file.carry),
-        np.array(file.weights),
-        file.basis,
-        file.fitted_for,
-        file.report,
-    )
+    bands = None
+    if file.bands is not None:
+        if file.fitted_for is None or math.prod(file.fitted_for.shape) > MOST_ELEMENTS:
+            raise ValueError("a plan with bands needs the shape that it was fitted for, of a usable size")
+        bands = Bands(file.fitted_for.shape, np.array(file.bands.axes), file.bands.rings)
+    tables = np.array(file.sigmas), np.array(file.carry), np.array(file.weights)
+    return TablePlan(*tables, file.basis, file.fitted_for, file.report, bands)
 
 
 def write_plan(plan: TablePlan, path: str | os.PathLike[str]) -> None:
-    fields = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in to_record(plan).items())
+    fields = (
+        f" {json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}"
+        for name, value in to_record(plan).items()
+    )
     write_text(path, "{\n" + ",\n".join(fields) + "\n}\n")
 
 

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffsamp.bands import Bands
 from diffsamp.schedules import NoiseSchedule
 
 if TYPE_CHECKING:
@@ -28,7 +29,10 @@ NOISE: Basis = (0.0, 1.0)
 
 
 class Rounds(NamedTuple):
-    """Some rounds of a plan. Each field starts with the dimensions (round, sample or 1, node)."""
+    """Some rounds of a plan. Each field starts with the dimensions (round, sample or 1, node).
+
+    With bands, each sample has one entry for each band.
+    """
 
     sigma: Tensor
     next_sigma: Tensor
@@ -44,6 +48,7 @@ class Plan(ABC):
     depth: int
     basis: Basis
     processors = 1
+    bands: Bands | None = None
     fitted_for: "FittedFor | None" = None
     per_sample = False  # whether each sample draws its own nodes
     noisy: frozenset[int] = frozenset()  # the rounds that end by injecting noise
@@ -97,11 +102,28 @@ class TablePlan(Plan):
     """A deterministic plan, as float64 tables on the host."""
 
     sigmas: np.ndarray  # (rounds + 1, P); the last row is the level of the result
-    carry: np.ndarray  # (rounds, P)
-    weights: np.ndarray  # (rounds, P, depth, P)
+    carry: np.ndarray  # (rounds, P), or with bands (rounds, band, P)
+    weights: np.ndarray  # the same, then (depth, P)
     basis: Basis = DENOISED
     fitted_for: "FittedFor | None" = None
     report: dict[str, float] = field(default_factory=dict)  # what calibration measured
+    bands: Bands | None = None
+
+    def __post_init__(self) -> None:
+        if self.sigmas.ndim != 2 or len(self.sigmas) < 2 or not self.sigmas.size:
+            raise ValueError(f"sigmas must have shape (rounds + 1, processors), got {self.sigmas.shape}")
+        rounds, nodes = len(self.sigmas) - 1, self.sigmas.shape[1]
+        leading = (rounds, nodes) if self.bands is None else (rounds, self.bands.count, nodes)
+        if self.carry.shape != leading or self.weights.shape != (
+            *leading,
+            self.weights.shape[-2:][0] or 1,
+            nodes,
+        ):
+            raise ValueError(
+                f"carry {self.carry.shape} and weights {self.weights.shape} do not match {rounds} rounds of {nodes} nodes"
+            )
+        if not ((self.sigmas[:-1] > 0).all() and (self.sigmas[-1] >= 0).all()):
+            raise ValueError("noise levels must be positive; only the result's may be zero")
 
     @classmethod
     def sequential(
@@ -120,11 +142,13 @@ class TablePlan(Plan):
 
     @property
     def depth(self) -> int:  # type: ignore[override]
-        return self.weights.shape[2]
+        return self.weights.shape[-2]
 
     def at(self, index: np.ndarray, keys: Tensor | None = None, dtype: torch.dtype = torch.float64) -> Rounds:
-        carry = self.carry[index]
-        tables = self.sigmas[index], self.sigmas[index + 1], carry, self.weights[index], np.zeros_like(carry)
+        carry = self.carry[index].reshape(len(index), -1, self.processors)
+        weights = self.weights[index].reshape(*carry.shape, self.depth, self.processors)
+        index = index if self.bands is None else index.repeat(self.bands.count, 1)
+        tables = self.sigmas[index], self.sigmas[index + 1], carry, weights, np.zeros_like(carry)
         return Rounds(*map(torch.from_numpy, tables))
 
     def save(self, path: str | os.PathLike[str]) -> None:

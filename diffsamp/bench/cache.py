@@ -29,7 +29,7 @@ class SampleCache:
     def __init__(self, model: Model):
         self.folder: Path | None = None
         if isinstance(model, Network) and model.replayable and isinstance(model.fn, nn.Module):
-            root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffsamp"
+            root = Path(os.environ.get("DIFFSAMP_CACHE") or Path.home() / ".cache" / "diffsamp")
             setting = f"{model.prediction} {model.guidance} {model.device} {version('diffusers')}"
             levels = model.schedule.uniform_in_time(9).log().round(decimals=5)
             self.folder = root / _digest(setting, levels, *model.fn.state_dict().values())

@@ -18,8 +18,3 @@ def converged(model: Model, noise: Tensor, steps: int | None = None) -> Tensor:
     """The unclipped probability-flow solution, denoised at the model's lowest level."""
     steps = steps or reference_steps(model)
     return sample(model, noise=noise, method="unipc", order=3, grid="log", steps=steps).samples
-
-
-def errors(samples: Tensor, reference: Tensor) -> Tensor:
-    """Each sample's RMS distance from its reference."""
-    return (samples - reference).reshape(len(samples), -1).square().mean(1).sqrt()

@@ -7,10 +7,17 @@ from collections.abc import Sequence
 
 import typer
 
+from diffsamp.cli.bench_accuracy import accuracy
+from diffsamp.cli.calibrate import calibrate
 from diffsamp.cli.sample import sample
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Sample diffusion and flow models, fast.")
 app.command()(sample)
+app.command()(calibrate)
+
+bench = typer.Typer(rich_markup_mode=None, help="Measure diffsamp beside its peers.")
+bench.command()(accuracy)
+app.add_typer(bench, name="bench")
 
 
 @app.callback()

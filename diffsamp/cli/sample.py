@@ -11,9 +11,11 @@ from diffsamp.cli import pipelines
 from diffsamp.cli.options import Device, ModelName, Seed, open_model, shows_progress
 from diffsamp.cli.outputs import writer
 from diffsamp.errors import ConvergenceWarning, check_choice, check_integer
-from diffsamp.methods import METHODS
+from diffsamp.methods import DEFAULT_STEPS, METHODS
+from diffsamp.models.base import Model
 from diffsamp.plans import Plan
 from diffsamp.sampling import Sampler
+from diffsamp.shipped import shipped_plan
 
 
 def sample(
@@ -53,11 +55,14 @@ def sample(
     if target.shape is None:
         raise ValueError(f"'{model}' does not state its sample size")
     count = check_integer("count", (16 if len(target.shape) > 1 else 2000) if count is None else count)
+    chosen = None if plan is None else Plan.load(plan)
+    if all(option is None for option in (plan, method, segments, tolerance, sweeps)):
+        chosen = _shipped(target, DEFAULT_STEPS if steps is None else steps, processors)
     sampler = Sampler(
         target,
         steps=steps,
         method=method,
-        plan=None if plan is None else Plan.load(plan),
+        plan=chosen,
         processors=processors,
         tolerance=tolerance,
         sweeps=sweeps,
@@ -76,3 +81,12 @@ def sample(
             write(chunk.samples.cpu().numpy())
             rounds = max(rounds, chunk.rounds)
     print(f"Wrote {count:,} samples to {out} ({rounds} rounds, {time.perf_counter() - started:.1f} s).")
+
+
+def _shipped(model: Model, rounds: int, processors: int | None) -> Plan | None:
+    plan = shipped_plan(model, rounds, processors or 1)
+    # A sequential plan has no use for more processors; sweeping `auto` has.
+    if plan is None or plan.processors == 1 < (processors or 1):
+        return None
+    print(f"Using the shipped plan {rounds}x{plan.processors}, calibrated for this model.")
+    return plan

@@ -1,23 +1,25 @@
 """A plan's rounds in one model's own units: the numbers that the round kernel reads."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from diffsamp.bands import Transform, transform
 from diffsamp.plans import Plan
 from diffsamp.predictions import conversions
 from diffsamp.schedules import NoiseSchedule
-from diffsamp_kernels.advance import WEIGHTS
+from diffsamp_kernels.advance import TIME, WEIGHTS
 
 
 class Block(NamedTuple):
     """Coefficients of some rounds, with leading dimensions (round, node, sample or 1)."""
 
-    rows: Tensor  # the columns of `diffsamp_kernels.advance`
+    rows: Tensor  # the columns of `diffsamp_kernels.advance`; with bands, each sample has one row a band
+    time: Tensor
     sigma: Tensor
     start_scale: Tensor
 
@@ -32,6 +34,10 @@ class Binding:
     device: torch.device
     dtype: torch.dtype
 
+    @cached_property
+    def bands(self) -> Transform | None:
+        return None if self.plan.bands is None else transform(self.plan.bands, self.device, self.dtype)
+
     def by_age(self, index: np.ndarray, keys: Tensor | None) -> Block:
         """Rounds `index`, (round, sample or 1), with their weights newest first."""
         return self._block(index, keys, ring=False)
@@ -45,7 +51,8 @@ class Binding:
     def _block(self, index: np.ndarray, keys: Tensor | None, ring: bool) -> Block:
         plan, schedule = self.plan, self.schedule
         sigma, next_sigma, carry, weights, noise = plan.at(index, keys, self.dtype)
-        rounds = torch.from_numpy(index).to(sigma.device, non_blocking=True)[..., None]
+        bands = 1 if plan.bands is None else plan.bands.count
+        rounds = torch.from_numpy(index.repeat(bands, 1)).to(sigma.device, non_blocking=True)[..., None]
         if ring:
             ages = (rounds - torch.arange(plan.depth, device=sigma.device)) % plan.depth
             weights = weights.gather(3, ages[:, :, None, :, None].expand_as(weights))
@@ -63,7 +70,8 @@ class Binding:
         for place, column in enumerate(columns):
             rows[..., place] = column
         rows[..., WEIGHTS:] = weights.flatten(3) * next_alpha[..., None]
-        parts = rows, sigma, plan.start_scale(schedule, sigma[:1])
+        sigma = sigma[:, ::bands]
+        parts = rows, rows[:, ::bands, :, TIME], sigma, plan.start_scale(schedule, sigma[:1])
         # Narrowed first: some devices have no float64.
         return Block(
             *(p.transpose(1, 2).to(self.dtype).contiguous().to(self.device, non_blocking=True) for p in parts)

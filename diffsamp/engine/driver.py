@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.engine.graphs import RoundGraph, graph_key
+from diffsamp.engine.graphs import RoundGraph, can_capture, graph_key
 from diffsamp.engine.run import Run
 from diffsamp.engine.stepper import Stepper
 from diffsamp.errors import check_choice
@@ -75,7 +75,7 @@ class Driver:
         watch: Callable[[Run, Tensor], None] | None = None,
     ) -> None:
         """Take `run` to its end. `watch` sees each round's outputs, and `tick` follows each round."""
-        if self.graph and watch is None and isinstance(run, Stepper) and run.fused:
+        if self.graph and watch is None and isinstance(run, Stepper) and can_capture(run):
             self._round_graph(run, conditioning).finish(run, self.evaluate, conditioning, tick)
         while not run.done:
             output = self.evaluate(run.x, run.time, conditioning, run.needed)

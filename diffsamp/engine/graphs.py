@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from diffsamp.engine import rounds
 from diffsamp.engine.stepper import Stepper
 from diffsamp.models.conditioning import Conditioning, map_tensors, tensors
 from diffsamp_kernels.advance import TIME
@@ -26,6 +27,11 @@ def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None
     return graph.replay
 
 
+def can_capture(run: Stepper) -> bool:
+    """Only the Triton kernel reads the round's number from the device."""
+    return rounds.uses_triton(run.history.device, run.history.dtype)
+
+
 def graph_key(run: Stepper, conditioning: Conditioning) -> Hashable:
     """What a graph fixes. Weights, schedules, seeds and the values of conditioning are data."""
     layout = repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), conditioning))
@@ -36,6 +42,7 @@ def graph_key(run: Stepper, conditioning: Conditioning) -> Hashable:
         run.state.device,
         run.input_dtype,
         bool(run.plan.noisy),
+        run.plan.bands,
         layout,
     )
 
@@ -51,20 +58,24 @@ class RoundGraph:
             self.row = torch.empty_like(run.row)
             self.keys = torch.empty_like(run.keys) if run.plan.noisy and run.keys is not None else None
             self.conditioning = map_tensors(torch.empty_like, conditioning)
+        self.bands = run.binding.bands
         self.replay: Callable[[], None] | None = None
 
     def finish(
         self, run: Stepper, evaluate: Evaluate, conditioning: Conditioning, tick: Callable[[], None]
     ) -> None:
         """Take a fresh `run` to its end, calling `tick` after each round."""
-        from diffsamp_kernels.advance_triton import advance
 
         def work() -> None:
-            x = self.input.view(len(self.state), *run.shape)
-            output = evaluate(x, self.row[..., TIME].expand(x.shape[:2]), self.conditioning)
-            cast = None if self.input is self.state else self.input
-            advance(self.state, output, self.history, self.row, self.keys, self.state, cast)
+            x = self.input.view(len(self.state), *shape)
+            time = self.row[:, : None if self.bands is None else 1, TIME].expand(x.shape[:2])
+            output = evaluate(x, time, self.conditioning).reshape(self.state.shape)
+            buffers = self.state, self.input
+            rounds.advance_round(
+                self.state, output, self.history, self.row, self.keys, 0, self.bands, x.dtype, buffers
+            )
 
+        shape = run.shape
         self.state.copy_(run.state)
         self.input.copy_(run.state)
         for fixed, given in zip(tensors(self.conditioning), tensors(conditioning), strict=True):

@@ -74,7 +74,9 @@ class Window(Run):
         self._live = self._index < stop
         together = (positions == positions[0]).all()
         block = self.binding.by_age(self._index[:, : 1 if together else None].clip(max=last), self.keys)
-        self._rows = block.rows[:, 0].expand(-1, len(positions), -1)
+        rows = block.rows[:, 0].unflatten(1, (block.sigma.shape[2], -1))
+        self._band_rows = rows.expand(-1, len(positions), -1, -1)
+        self._rows = self._band_rows[:, :, 0]
         self._sigma = block.sigma[:, 0].expand(-1, len(positions))
         self._alpha = self.binding.schedule.alpha(self._sigma)
         self._start_scale = block.start_scale[0, 0]
@@ -144,11 +146,14 @@ class Window(Run):
 
     def _step_each(self, x: Tensor, history: Tensor) -> Tensor:
         """Each node's round, applied to its current input."""
-        stepped = x * self._rows[..., CARRY, None]
-        for age in range(self.plan.depth):
-            stepped.addcmul_(
-                history[len(self._past) - age :][: self.width], self._rows[..., WEIGHTS + age, None]
-            )
+        bands, columns = self.binding.bands, self._band_rows.unbind(-1)
+        if bands is not None:
+            x, history = bands.forward(x), bands.forward(history)
+        spread = slice(None) if bands is None else bands.band
+        stepped = x * columns[CARRY][..., spread]
+        for age, weight in enumerate(columns[WEIGHTS:]):
+            stepped.addcmul_(history[len(self._past) - age :][: self.width], weight[..., spread])
+        stepped = stepped if bands is None else bands.inverse(stepped)
         if self.plan.noisy and self.keys is not None:
             nodes, samples = np.nonzero(np.isin(self._index, self._noisy) & self._live)
             if len(nodes):
@@ -178,7 +183,7 @@ class Window(Run):
         It is a linear recurrence, solved for the whole window as one triangular system. Only
         corrections pass through the matrix product, so its rounding vanishes as they do.
         """
-        rows, gain = self._rows.transpose(0, 1), response.T
+        rows, gain = self._band_rows.mean(2).transpose(0, 1), response.T
         coupling = torch.diag_embed(rows[..., CARRY])
         for age in range(min(self.plan.depth, self.width)):
             coupling.diagonal(-age, 1, 2).addcmul_(rows[:, age:, WEIGHTS + age], gain[:, : self.width - age])

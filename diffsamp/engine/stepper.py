@@ -5,11 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from diffsamp.engine.rounds import advance_round
 from diffsamp.engine.run import Run
 from diffsamp.plans import Plan
 from diffsamp.schedules import NoiseSchedule
-from diffsamp_kernels import advance as twin
-from diffsamp_kernels import uses_triton
 
 # Coefficients are made a block at a time, so that memory does not grow with the step count.
 BLOCK_ROUNDS = 128
@@ -33,7 +32,6 @@ class Stepper(Run):
         super().__init__(plan, schedule, prediction, start, keys)
         dtype = self.binding.dtype
         self.input_dtype = input_dtype or dtype
-        self.fused = uses_triton(start.device, dtype)
         self._flat = plan.processors, len(start), math.prod(start.shape[1:])
         self._block_size = (
             max(1, min(BLOCK_ROUNDS, BLOCK_ROWS // len(start))) if plan.per_sample else BLOCK_ROUNDS
@@ -42,7 +40,7 @@ class Stepper(Run):
         flat = start.reshape(1, *self._flat[1:]).to(dtype)
         self.state = flat.expand(self._flat) if scaled else flat * self._block.start_scale[0, ..., None]
         self.history = torch.empty(plan.depth, *self._flat, dtype=dtype, device=start.device)
-        self._cast: Tensor | None = None
+        self._input = self.state.to(self.input_dtype)
 
     def _load_block(self) -> None:
         count = min(self._block_size, self.plan.rounds - self.rounds)
@@ -55,13 +53,11 @@ class Stepper(Run):
 
     @property
     def x(self) -> Tensor:
-        if self._cast is None:
-            self._cast = self.state.to(self.input_dtype)
-        return self._cast.reshape(self.plan.processors, *self.shape)
+        return self._input.reshape(self.plan.processors, *self.shape)
 
     @property
     def time(self) -> Tensor:
-        return self.row[..., twin.TIME].expand(self._flat[:2])
+        return self._block.time[self.rounds % self._block_size].expand(self._flat[:2])
 
     @property
     def sigma(self) -> Tensor:
@@ -74,19 +70,9 @@ class Stepper(Run):
         state = self.state if x is None else x.reshape(self._flat)
         output = output.reshape(self._flat)
         keys = self.keys if self.rounds in self.plan.noisy else None
-        self._cast = None
-        if self.fused:
-            from diffsamp_kernels.advance_triton import advance
-
-            self.state = torch.empty_like(self.history[0])
-            if self.input_dtype != self.state.dtype:
-                self._cast = torch.empty_like(self.state, dtype=self.input_dtype)
-            advance(state, output, self.history, self.row, keys, self.state, self._cast)
-        else:
-            dtype = self.history.dtype
-            self.state = twin.advance(
-                state.to(dtype), output.to(dtype), self.history, self.row, keys, self.rounds
-            )
+        self.state, self._input = advance_round(
+            state, output, self.history, self.row, keys, self.rounds, self.binding.bands, self.input_dtype
+        )
         self.next_round()
 
     def next_round(self) -> None:

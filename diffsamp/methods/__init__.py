@@ -10,11 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from diffsamp.errors import check_choice, check_integer
-from diffsamp.methods import references
-from diffsamp.methods.auto import auto, auto_grid
+from diffsamp.methods import auto, midpoint, paper, references
 from diffsamp.methods.grids import checked_grid, named_grid
-from diffsamp.methods.midpoint import midpoint
-from diffsamp.methods.paper import paper
 from diffsamp.plans import Plan, TablePlan
 from diffsamp.schedules import NoiseSchedule
 from diffsamp.seeds import run_key
@@ -29,13 +26,13 @@ class GridMethod(NamedTuple):
 
 
 GRID_METHODS = {
-    "auto": GridMethod(auto, auto_grid),
+    "auto": GridMethod(auto.auto, auto.auto_grid),
     "ddim": GridMethod(references.ddim, partial(named_grid, "log")),
     "dpm++2m": GridMethod(references.dpm_solver_2m, partial(named_grid, "log")),
     "unipc": GridMethod(references.unipc, partial(named_grid, "log")),
     "ipndm": GridMethod(references.ipndm, partial(named_grid, "karras")),
 }
-RANDOM_METHODS: dict[str, Callable[..., Plan]] = {"midpoint": midpoint, "paper": paper}
+RANDOM_METHODS: dict[str, Callable[..., Plan]] = {"midpoint": midpoint.midpoint, "paper": paper.paper}
 METHODS = (*GRID_METHODS, *RANDOM_METHODS)
 
 

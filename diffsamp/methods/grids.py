@@ -26,6 +26,28 @@ def named_grid(name: str, schedule: NoiseSchedule, steps: int) -> np.ndarray:
     return snapped(np.append(levels, 0.0), schedule, spread=True)
 
 
+def warped_levels(
+    places: np.ndarray, top: float, bottom: float, high: tuple[float, float], low: tuple[float, float]
+) -> np.ndarray:
+    """The levels at `places` from 0 (`top`) to 1 (`bottom`) along a grid that is densest in the middle.
+
+    `high` and `low` are each a knee and a power: past the knee, nodes thin out as that power of σ.
+    """
+    fine = np.geomspace(top, bottom, 400)
+    mass = np.cumsum((1 + fine / high[0]) ** -high[1] * (1 + low[0] / fine) ** -low[1])
+    levels = np.exp(np.interp(mass[0] + places * (mass[-1] - mass[0]), mass, np.log(fine)))
+    return np.where(places == 0, top, levels.clip(bottom, top))
+
+
+def warped_grid(schedule: NoiseSchedule, steps: int, bottom: float = 0.0) -> np.ndarray:
+    """Our own grid: nodes are densest where data of the schedule's scale take shape."""
+    scale, top = schedule.data_scale, finite_top(schedule, schedule.sigma_max)
+    bottom = min(max(bottom, schedule.sigma_min), top / 2 if bottom else top)
+    levels = warped_levels(np.linspace(0, 1, steps), top, bottom, (40 * scale, 0.6), (0.27 * scale, 0.85))
+    levels[0] = schedule.sigma_max
+    return snapped(np.append(levels, 0.0), schedule, spread=True)
+
+
 def snapped(sigmas: np.ndarray, schedule: NoiseSchedule, *, spread: bool = False) -> np.ndarray:
     """The levels that the model will see. With `spread`, nodes that share a whole timestep move apart."""
     if schedule.rounding is None:

@@ -18,6 +18,8 @@ POINTS = 3  # of the polynomial
 DAMPING = 0.1  # of a cell's width: nodes much closer than this give no slope
 PIVOT = 0.1  # k·data_scale
 WARP = 0.5
+FLOOR = 0.1
+KNEE = 30
 GAUSS_NODES = (0.1127016653792583, 0.5, 0.8872983346207417)
 GAUSS_WEIGHTS = (5 / 18, 8 / 18, 5 / 18)
 
@@ -30,6 +32,7 @@ class MidpointPlan(SegmentedPlan):
         self.end = float(end)
         self.depth = POINTS + 1
         self.pivot = PIVOT / schedule.data_scale
+        self.floor = FLOOR * schedule.data_scale
         self.basis = (-self.pivot, 1.0)
         self.ceiling = finite_top(schedule, edges[0])
         self.noisy = frozenset(np.flatnonzero(self.next_cell[:-1] <= self.cell[:-1]).tolist())
@@ -63,16 +66,19 @@ class MidpointPlan(SegmentedPlan):
 
     def _log_ratio(self, sigma: Tensor, origin: Tensor) -> Tensor:
         origin = origin.clamp(max=self.ceiling)
-        return ((sigma.clamp(max=self.ceiling) - origin) / origin).clamp(min=-0.9999999).log1p()
+        return (
+            ((sigma.clamp(max=self.ceiling) - origin) / (origin + self.floor)).clamp(min=-0.9999999).log1p()
+        )
 
     def _integral(self, polynomial: "_Polynomial", high: Tensor, low: Tensor, origin: Tensor) -> Tensor:
         """Weights on the outputs for ∫ polynomial·dt. Its constant part is exact."""
         length = (low - high) / ((1 + self.pivot * high) * (1 + self.pivot * low))
         first, last = self._log_ratio(high, origin), self._log_ratio(low, origin)
         points = [torch.lerp(first, last, node) for node in GAUSS_NODES]
-        levels = [origin.clamp(max=self.ceiling) * point.exp() for point in points]
+        levels = [(origin.clamp(max=self.ceiling) + self.floor) * point.exp() for point in points]
         masses = [
-            w * level / (1 + self.pivot * level) ** 2 for w, level in zip(GAUSS_WEIGHTS, levels, strict=True)
+            w * level / (1 + self.pivot * (level - self.floor)) ** 2
+            for w, level in zip(GAUSS_WEIGHTS, levels, strict=True)
         ]
         scale = length / sum(masses)
         return polynomial.mean(points, [scale * mass for mass in masses])
@@ -118,7 +124,7 @@ def midpoint(
         top, bottom, denoise = sigmas[0], sigmas[sigmas > 0][-1], sigmas[-1] == 0
     fine = np.geomspace(finite_top(schedule, top), bottom, 512)
     relative = fine / schedule.data_scale
-    mass = np.cumsum(((1 + relative / 3) * (1 + 0.05 / relative)) ** -WARP)
+    mass = np.cumsum((1 + relative / KNEE) ** -WARP / (1 + FLOOR / relative))
     edges = np.exp(np.interp(np.linspace(mass[0], mass[-1], cells), mass, np.log(fine)))
     edges[0] = top
     # The first cell is empty, since the start belongs to the top level.

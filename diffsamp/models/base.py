@@ -1,14 +1,15 @@
 """The interface between the engine and anything that can be sampled."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from diffsamp.models.conditioning import Conditioning
+from diffsamp.models.conditioning import Conditioning, map_tensors
 from diffsamp.predictions import check_prediction, conversions
 from diffsamp.schedules import NoiseSchedule
 
@@ -25,6 +26,7 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 class Model(ABC):
     """A predictor with its noise schedule. Calls take the model's own input scale and time."""
 
+    name: str | None = None  # on the hub, for a model loaded from there
     shape: tuple[int, ...] | None = None  # of one sample, where known
     device: torch.device | None = None  # None follows the input
     input_dtype: torch.dtype | None = None  # None takes the state's
@@ -50,6 +52,14 @@ class Model(ABC):
     @abstractmethod
     def __call__(self, x: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         """The prediction, shaped like `x`. `conditioning` holds this call's rows of `self.conditioning`."""
+
+    def for_rows(self, rows: Tensor) -> Self:
+        """This model for the samples `rows`, going round its rows of conditioning as often as needed."""
+        model = copy.copy(self)
+        model.conditioning = map_tensors(
+            lambda part: part if len(part) == 1 else part[rows % len(part)], self.conditioning
+        )
+        return model
 
     def default_rows(self, shape: tuple[int, ...]) -> int:
         """Rows a call when the user sets no limit: 256, and more for small samples."""

@@ -106,4 +106,6 @@ def load(
     from diffusers import UNet2DModel
 
     unet = UNet2DModel.from_pretrained(network_config.parent, use_safetensors=True, torch_dtype=dtype)
-    return from_unet(unet.to(device or default_device()), scheduler_config)
+    model = from_unet(unet.to(device or default_device()), scheduler_config)
+    model.name = None if Path(name).is_dir() else os.fspath(name)
+    return model

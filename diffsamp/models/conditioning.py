@@ -44,13 +44,6 @@ def select(conditioning: Conditioning, rows: Tensor | slice, device: torch.devic
     )
 
 
-def cycle(conditioning: Conditioning, count: int) -> Any:
-    """Conditioning for `count` samples that goes round the given rows."""
-    return map_tensors(
-        lambda tensor: tensor if len(tensor) == 1 else tensor[torch.arange(count) % len(tensor)], conditioning
-    )
-
-
 def expand(conditioning: Conditioning, count: int) -> Any:
     return map_tensors(lambda tensor: tensor.expand(count, *tensor.shape[1:]), conditioning)
 

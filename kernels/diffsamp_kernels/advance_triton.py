@@ -48,13 +48,16 @@ def advance_kernel(
     history: tl.tensor,
     row: tl.tensor,
     keys: tl.tensor,
+    band: tl.tensor,
     result: tl.tensor,
     cast: tl.tensor,
     count: tl.tensor,
     size: tl.tensor,
+    node_stride: tl.tensor,
     NODES: tl.constexpr,
     DEPTH: tl.constexpr,
     PER_SAMPLE: tl.constexpr,
+    PER_BAND: tl.constexpr,
     NOISY: tl.constexpr,
     CAST: tl.constexpr,
     SAMPLES: tl.constexpr,
@@ -70,10 +73,12 @@ def advance_kernel(
     plane = tl.cast(count, tl.int64) * size
 
     width = WEIGHTS + DEPTH * NODES
-    if PER_SAMPLE:
-        own, node_stride = row + tl.where(exists, samples, 0) * width, count * width
+    if PER_BAND:
+        own = row + tl.load(band + elements, elements < size, other=0) * width
+    elif PER_SAMPLE:
+        own = row + tl.where(exists, samples, 0) * width
     else:
-        own, node_stride = row + tl.zeros_like(samples), width
+        own = row + tl.zeros_like(samples)
     index = tl.load(row + ROUND).to(tl.int32)
     newest = index % DEPTH * NODES
 
@@ -114,6 +119,7 @@ def advance(
     keys: Tensor | None,
     result: Tensor,
     cast: Tensor | None = None,
+    band: Tensor | None = None,
 ) -> None:
     """Write the next inputs to `result`, which may be `x`, and a copy in another dtype to `cast`."""
     depth, nodes, count, size = history.shape
@@ -126,13 +132,16 @@ def advance(
             history,
             row,
             row if keys is None else keys,
+            row if band is None else band,
             result,
             result if cast is None else cast,
             count,
             size,
+            row[0].numel(),
             NODES=nodes,
             DEPTH=depth,
             PER_SAMPLE=row.shape[1] > 1,
+            PER_BAND=band is not None,
             NOISY=keys is not None,
             CAST=cast is not None,
             SAMPLES=samples,

@@ -1,0 +1,163 @@
+"""Fit a plan to one model, from noise alone and without gradients."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from diffsamp.calibration import teacher as teaching
+from diffsamp.calibration.search import search
+from diffsamp.calibration.student import fit_weights
+from diffsamp.calibration.teacher import Teacher
+from diffsamp.errors import check_integer
+from diffsamp.methods import make_plan
+from diffsamp.metrics import errors
+from diffsamp.models.base import Model
+from diffsamp.plans import Plan, TablePlan
+from diffsamp.sampling import sample
+
+__all__ = ["Teacher", "calibrate", "make_teacher"]
+
+BUDGET = 30_000
+TRIALS = 30
+MOST_ROUNDS = 64
+MOST_PROCESSORS = 32
+# Small samples hold few numbers to regress on, so they need more trajectories.
+SMALL_SAMPLE = 1024
+
+
+def make_teacher(
+    model: Model, budget: int = BUDGET, shape: Sequence[int] | None = None, **options: Any
+) -> Teacher:
+    """The teacher that `calibrate` would make: at most half of the budget."""
+    shape = model.shape if shape is None else tuple(shape)
+    each = teaching.STEPS * model.rows_per_sample
+    affordable = check_integer("budget", budget, 16 * each) // (2 * each)
+    small = shape is not None and math.prod(shape) < SMALL_SAMPLE
+    return Teacher(model, min(affordable, 2048 if small else 64), shape=shape, **options)
+
+
+@torch.no_grad()
+def calibrate(
+    model: Any,
+    rounds: int = 10,
+    processors: int = 1,
+    *,
+    shape: Sequence[int] | None = None,
+    budget: int = BUDGET,
+    trials: int = TRIALS,
+    teacher: Teacher | None = None,
+    seed: int = 0,
+    max_rows: int | None = None,
+    progress: bool = True,
+    **pipeline_options: Any,
+) -> TablePlan:
+    """The most accurate plan found for `model` in `rounds` rounds of at most `processors` evaluations.
+
+    `plan.report` gives its error and `auto`'s on trajectories that neither the fit nor the search saw.
+    Unless the fit clearly wins there, the plan returned is `auto`'s.
+
+    Args:
+        model: a model, whose rows of conditioning are used in turn; or a diffusers pipeline, with
+            `prompts` and its call options as further arguments.
+        shape: of one sample, for a model that does not know it.
+        budget: the most model evaluations, the teacher's and guidance's second rows included.
+        trials: the most grids to try.
+        teacher: from `make_teacher`, to share its cost between plans.
+    """
+    check_integer("rounds", rounds, 1, MOST_ROUNDS)
+    check_integer("processors", processors, 1, MOST_PROCESSORS)
+    check_integer("trials", trials)
+    model = _as_model(model, pipeline_options)
+    if teacher is None:
+        teacher = make_teacher(model, budget, shape, seed=seed, max_rows=max_rows, progress=progress)
+    elif teacher.source is not model:
+        raise ValueError("this teacher was made for another model")
+
+    held_out, left = teacher.count // 4, (budget - teacher.evaluations) // model.rows_per_sample
+    # Where the budget cannot pay for the fit on every trajectory, the fit takes fewer.
+    fitted = min(teacher.count - held_out, (left - held_out * rounds) // (rounds * processors) - held_out)
+    if fitted < 4:
+        least = teacher.evaluations + model.rows_per_sample * rounds * (
+            held_out + processors * (held_out + 4)
+        )
+        raise ValueError(
+            f"{rounds} rounds on {processors} processors need a budget of at least {least:,} with this teacher"
+        )
+    searched = min(fitted, max(16, SMALL_SAMPLE // math.prod(teacher.shape)))
+    final_cost = rounds * (held_out + processors * (held_out + fitted))
+    trials = min(trials, (left - final_cost) // (searched * rounds * processors))
+    spent = final_cost
+
+    with tqdm(
+        total=trials,
+        desc=f"Calibrating {rounds}×{processors}",
+        unit="grid",
+        leave=False,
+        disable=not progress,
+    ) as bar:
+
+        def trial(levels: np.ndarray) -> float:
+            nonlocal spent
+            spent += searched * levels.size
+            bar.update()
+            return fit_weights(teacher, levels, searched)[1]
+
+        plan, _ = fit_weights(teacher, search(teacher, rounds, processors, trials, trial), fitted)
+
+    auto = make_plan(model.schedule, "auto", rounds)
+    assert isinstance(auto, TablePlan)
+    ours, baseline = (_held_out_errors(teacher, each, held_out) for each in (plan, auto))
+    gain = baseline - ours
+    if not gain.mean() > gain.std() / math.sqrt(held_out):
+        plan, ours = auto, baseline
+    report = {
+        "error": float(ours.mean()),
+        "auto_error": float(baseline.mean()),
+        "held_out": held_out,
+        "evaluations": teacher.evaluations + spent * model.rows_per_sample,
+    }
+    from diffsamp.plan_files import FittedFor
+
+    plan = replace(
+        plan, fitted_for=FittedFor.of(model.schedule, teacher.shape, model.guidance), report=report
+    )
+    if progress:
+        tqdm.write(describe(plan))
+    return plan
+
+
+def describe(plan: TablePlan) -> str:
+    report = plan.report
+    outcome = (
+        "no fit was clearly better, so this is auto"
+        if report["error"] == report["auto_error"]
+        else f"auto has {report['auto_error']:.3g}"
+    )
+    return (
+        f"{plan.rounds} rounds × {plan.processors}: error {report['error']:.3g} on {report['held_out']:.0f} held-out "
+        f"samples; {outcome} ({report['evaluations']:,.0f} model evaluations)."
+    )
+
+
+def _as_model(model: Any, pipeline_options: dict[str, Any]) -> Model:
+    if isinstance(model, Model):
+        if pipeline_options:
+            raise TypeError(f"{', '.join(pipeline_options)}: such options are for diffusers pipelines")
+        return model
+    if not hasattr(model, "scheduler"):
+        raise TypeError(f"expected a diffsamp model or a diffusers pipeline, got {type(model).__name__}")
+    from diffsamp.diffusers import pipeline_model
+
+    return pipeline_model(model, **pipeline_options)
+
+
+def _held_out_errors(teacher: Teacher, plan: Plan, count: int) -> torch.Tensor:
+    rows = torch.arange(teacher.count - count, teacher.count)
+    settings = {"max_rows": teacher.max_rows, "device": teacher.device, "check_finite": False}
+    samples = sample(teacher.model.for_rows(rows), noise=teacher.noise[rows], plan=plan, **settings).samples
+    return errors(samples.cpu(), teacher.samples[rows])

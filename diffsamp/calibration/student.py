@@ -1,0 +1,71 @@
+"""Fits a plan's weights on a given grid, at the cost of one run of that plan."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffsamp.bands import transform
+from diffsamp.calibration.regression import regress
+from diffsamp.calibration.teacher import Teacher
+from diffsamp.engine.driver import Driver
+from diffsamp.models.conditioning import select
+from diffsamp.plans import DENOISED, TablePlan
+from diffsamp.predictions import conversions
+
+MOST_OUTPUTS = 24  # that one round weighs; older ones are already in the state
+JITTER = 3e-4  # of the noise level: about what fp16 or TF32 adds to a network's output
+DIGITS = 6
+
+
+def fit_weights(teacher: Teacher, levels: np.ndarray, count: int) -> tuple[TablePlan, float]:
+    """The plan with nodes `levels`, (round, node), fitted to the first `count` trajectories, and its error.
+
+    Round by round, the teacher's next states are regressed on the student's own state and outputs,
+    and the model is then evaluated where the student really is.
+    """
+    model, schedule, bands = teacher.model, teacher.model.schedule, teacher.bands
+    rounds, nodes = levels.shape
+    depth = min(rounds, max(2, MOST_OUTPUTS // nodes))
+    sigmas = np.vstack([levels, np.zeros(nodes)])
+    driver = Driver(model, teacher.max_rows // model.rows_per_sample)
+    conditioning = select(model.conditioning, slice(count), teacher.device)
+    basis = None if bands is None else transform(bands, torch.device("cpu"), torch.float32)
+
+    def to_bands(x: Tensor) -> Tensor:
+        flat = x.reshape(len(x), count, -1)
+        return flat if basis is None else basis.forward(flat)
+
+    def denoise(states: Tensor, sigma: Tensor) -> Tensor:
+        alpha = schedule.alpha(sigma)
+        x = alpha.float() * states
+        time = schedule.seen_time(sigma[..., 0]).float().expand(nodes, count)
+        inputs = x.view(nodes, count, *teacher.shape).to(teacher.device), time.to(teacher.device)
+        output = driver.evaluate(*inputs, conditioning).reshape(x.shape).cpu()
+        from_input, from_output = conversions(model.prediction, sigma, alpha)[0]
+        return (from_input * x + from_output * output).float()
+
+    sigma_by_round = torch.from_numpy(sigmas)[..., None, None]
+    start = schedule.start_scale(sigma_by_round[0]) / schedule.alpha(sigma_by_round[0])
+    states = start.float() * teacher.noise[:count].reshape(count, -1)
+    band = torch.zeros(states.shape[-1], dtype=torch.int32) if basis is None else basis.band
+    table = np.zeros((rounds, int(band.max()) + 1, nodes, 1 + depth * nodes))
+    outputs: list[Tensor] = []
+    for index in range(rounds):
+        outputs = [to_bands(denoise(states, sigma_by_round[index])), *outputs[: depth - 1]]
+        features = torch.cat([to_bands(states[:1]), *outputs])
+        if not features.isfinite().all():
+            return TablePlan(sigmas, table[:, 0, :, 0], np.zeros((rounds, nodes, 1, nodes))), np.inf
+        # Only the noise prediction's rounding grows with σ.
+        spread = torch.from_numpy(sigmas[index::-1][:depth].ravel())
+        spread = spread if model.prediction in ("epsilon", "score") else spread.clamp(max=teacher.scale)
+        wanted = [0.0] if index == rounds - 1 else sigmas[index + 1]
+        targets = to_bands(torch.stack([teacher.state(sigma)[:count] for sigma in wanted]))
+        weights, error = regress(features, targets, band, JITTER * torch.cat([spread.new_zeros(1), spread]))
+        # Rounded here, so that the stored plan is the one that later rounds were fitted to.
+        rounded = np.char.mod(f"%.{DIGITS}g", weights.numpy()).astype(float)
+        table[index, :, : len(wanted), : len(features)] = rounded
+        states = torch.einsum("etf,fbe->tbe", torch.from_numpy(rounded).float()[band], features).contiguous()
+        states = states if basis is None else basis.inverse(states)
+    table = table[:, 0] if bands is None else table
+    history_weights = table[..., 1:].reshape(*table.shape[:-1], depth, nodes)
+    return TablePlan(sigmas, table[..., 0], history_weights, DENOISED, bands=bands), error

@@ -1,0 +1,80 @@
+"""Converged trajectories of the user's model, which plans are fitted to follow."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffsamp.bands import Bands
+from diffsamp.errors import check_integer
+from diffsamp.methods import make_plan
+from diffsamp.methods.grids import warped_grid
+from diffsamp.models.base import Model, default_device
+from diffsamp.sampling import Preview, sample
+from diffsamp.seeds import randn
+
+STEPS = 80
+
+
+class Teacher:
+    """`count` trajectories from the noise of `seed`. Pass one teacher to several calibrations.
+
+    It holds 80 states for each trajectory, on the host. Rows of conditioning are used in turn.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        count: int = 64,
+        *,
+        shape: tuple[int, ...] | None = None,
+        seed: int = 0,
+        max_rows: int | None = None,
+        progress: bool = False,
+    ):
+        shape = model.shape if shape is None else tuple(shape)
+        if shape is None:
+            raise ValueError("this model does not know the shape of a sample; pass shape=")
+        self.source, self.shape, self.count = model, shape, check_integer("count", count, 8)
+        self.model = model.for_rows(torch.arange(count))
+        self.max_rows = max_rows or model.default_rows(shape)
+        self.device = model.device or default_device()
+        # Far from the indices that `sample` reaches, so that no seed repeats this noise.
+        self.noise = randn((count, *shape), seed, first=2**48)
+        schedule = model.schedule
+        plan = make_plan(schedule, "unipc", sigmas=warped_grid(schedule, STEPS), order=3)
+        self._states = torch.empty(STEPS, count, *shape)
+        levels = np.empty(STEPS)
+
+        def keep(preview: Preview) -> None:
+            sigma = preview.sigma[0]
+            levels[preview.round] = float(sigma)
+            self._states[preview.round, preview.first :][: len(preview.x)] = preview.x / schedule.alpha(sigma)
+
+        settings = {"plan": plan, "max_rows": self.max_rows, "device": self.device}
+        self.samples = sample(
+            self.model, noise=self.noise, callback=keep, progress=progress, **settings
+        ).samples.cpu()
+        self.evaluations = count * STEPS * model.rows_per_sample
+        self.scale = float(self.samples.std(0).square().mean().sqrt()) or schedule.data_scale
+        self.bands = Bands.of(self.samples)
+        # The first level may be infinite, and rounded times may repeat.
+        self._levels, where = np.unique(levels[1:], return_index=True)
+        self._where = where + 1
+
+    @property
+    def highest(self) -> float:
+        """The highest level, after the start, at which states are known."""
+        return float(self._levels[-1])
+
+    def state(self, sigma: float) -> Tensor:
+        """data + σ·noise on each trajectory, by cubic interpolation in log σ."""
+        if sigma == 0:
+            return self.samples
+        first = int(np.clip(np.searchsorted(self._levels, sigma) - 2, 0, len(self._levels) - 4))
+        levels = self._levels[first : first + 4]
+        powers = np.vander(np.log(levels / sigma), increasing=True)
+        # Dividing by the state's size leaves a function that is flat at both ends.
+        weights = np.linalg.inv(powers)[0] * np.hypot(sigma, self.scale) / np.hypot(levels, self.scale)
+        return torch.tensordot(
+            torch.from_numpy(weights).float(), self._states[self._where[first : first + 4]], 1
+        )

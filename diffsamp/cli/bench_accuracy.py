@@ -1,0 +1,92 @@
+"""`diffsamp bench accuracy`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from diffsamp.bench import accuracy as benchmark
+from diffsamp.bench import accuracy_report as report
+from diffsamp.bench.machine import describe_machine
+from diffsamp.bench.sharpness import features, sharpness
+from diffsamp.cli.options import Device, ModelName, open_model, shows_progress
+from diffsamp.files import check_writable, write_text
+from diffsamp.methods import make_plan
+from diffsamp.models.network import Network
+from diffsamp.pictures import is_image
+from diffsamp.plans import Plan
+from diffsamp.shipped import shipped_plans
+
+
+def accuracy(
+    model: ModelName,
+    steps: Annotated[list[int], typer.Option(help="Model calls; repeatable.")] = [5, 10, 20, 40],  # noqa: B006
+    method: Annotated[list[str], typer.Option(help="Ours to run; repeatable.")] = ["auto", "midpoint"],  # noqa: B006
+    plan: Annotated[list[Path] | None, typer.Option(help="Plan files; by default the shipped ones.")] = None,
+    processors: Annotated[int, typer.Option(help="Also run auto's most steps on this many.")] = 8,
+    count: Annotated[int | None, typer.Option(help="Test samples: 64 for a network, else 2,048.")] = None,
+    finalists: Annotated[
+        int, typer.Option(min=1, help="Peers that run on all of a network's samples.")
+    ] = benchmark.FINALISTS,
+    blur: Annotated[
+        bool, typer.Option(help="Check plans' spectra and DINOv2 features (a download).")
+    ] = False,
+    seed: int = benchmark.SEED,
+    out: Annotated[Path, typer.Option(help="A folder for the table, JSON and plots.")] = Path("out/accuracy"),
+    device: Device = None,
+) -> None:
+    """Measure error against rounds and evaluations, beside the peers on the same noise."""
+    target = open_model(model, device)
+    pictured = is_image(target.shape or ())
+    plans = {f"plan {path.stem}": Plan.load(path) for path in plan or shipped_plans(target).values()}
+    # Whatever can be refused is refused before the references are paid for.
+    for each in [
+        *plans.values(),
+        *(make_plan(target.schedule, name, length) for name in method for length in steps),
+    ]:
+        each.check_fits(target.schedule, target.shape, target.guidance)
+    if blur and not pictured:
+        raise ValueError("--blur needs a model of images")
+    check_writable(out / "accuracy.json")
+
+    costly = isinstance(target, Network) and target.replayable
+    testbed = benchmark.Testbed(target, (64 if costly else 2048) if count is None else count, seed)
+    lengths = sorted({*steps, *(each.rounds for each in plans.values() if blur)})
+    parallel = [(max(steps), processors)] if processors > 1 else []
+    entries = benchmark.compare(testbed, lengths, method, plans, parallel, finalists, shows_progress())
+    records, best = benchmark.summarise(entries), benchmark.best_peers(entries)
+    text = report.table(records)
+    results: dict[str, Any] = {
+        "model": model,
+        "seed": seed,
+        "machine": describe_machine(testbed.noise.device),
+        "results": records,
+    }
+
+    planned = [entry for entry in entries if entry.name in plans and entry.rounds in best]
+    if blur:
+        wanted = features(testbed.reference)
+        shown = {entry.name: entry for entry in planned} | {
+            f"best peer at {e.rounds}": best[e.rounds] for e in planned
+        }
+        results["sharpness"] = {
+            name: sharpness(entry.samples, testbed.reference, wanted) for name, entry in shown.items()
+        }
+        rows = [
+            [name, *(f"{value:.4f}" for value in found.values())]
+            for name, found in results["sharpness"].items()
+        ]
+        text += "\n\n" + report.markdown_table(
+            ["Sampler", "Fine energy ÷ converged", "DINOv2 distance"], rows
+        )
+    write_text(out / "accuracy.json", json.dumps(results, indent=1) + "\n")
+    write_text(out / "accuracy.md", text + "\n")
+    report.plot(records, model, out / "accuracy.png")
+    if pictured:
+        ours = min(
+            planned or [entry for entry in entries if not entry.peer and entry.rounds in best],
+            key=lambda entry: entry.evaluations,
+        )
+        report.strip([best[ours.rounds].samples, ours.samples, testbed.reference], out / "strip.png")
+    print(f"{text}\n\nWrote the results to {out}.")

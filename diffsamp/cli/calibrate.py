@@ -1,0 +1,53 @@
+"""`diffsamp calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from diffsamp import calibration
+from diffsamp.cli.options import Device, ModelName, open_model, shows_progress
+from diffsamp.errors import check_integer
+from diffsamp.files import check_writable
+
+
+def calibrate(
+    model: ModelName,
+    rounds: Annotated[list[int], typer.Option(help="Repeat it for several plans from one teacher.")],
+    processors: Annotated[list[int], typer.Option(help="The most evaluations a round; repeatable.")] = [1],  # noqa: B006
+    out: Annotated[Path, typer.Option(help="A .json file, or a folder for ROUNDSxPROCESSORS.json.")] = Path(
+        "plans"
+    ),
+    budget: Annotated[
+        int, typer.Option(help="The most model evaluations a plan, with the teacher's.")
+    ] = calibration.BUDGET,
+    trials: Annotated[int, typer.Option(help="The most grids to try for a plan.")] = calibration.TRIALS,
+    seed: int = 0,
+    max_rows: Annotated[int | None, typer.Option(help="Rows in one model call; bounds memory.")] = None,
+    device: Device = None,
+) -> None:
+    """Fit plans to a model, from noise alone."""
+    sizes = [
+        (
+            check_integer("rounds", length, 1, calibration.MOST_ROUNDS),
+            check_integer("processors", width, 1, calibration.MOST_PROCESSORS),
+        )
+        for width in processors
+        for length in rounds
+    ]
+    single = out.suffix.lower() == ".json"
+    if single and len(sizes) > 1:
+        raise ValueError(f"{len(sizes)} plans were asked for, so --out must be a folder")
+    paths = {size: out if single else out / "{}x{}.json".format(*size) for size in sizes}
+    target, progress = open_model(model, device), shows_progress()
+    for path in paths.values():
+        check_writable(path)
+    teacher = calibration.make_teacher(target, budget, seed=seed, max_rows=max_rows, progress=progress)
+    for size, path in paths.items():
+        plan = calibration.calibrate(
+            target, *size, teacher=teacher, budget=budget, trials=trials, progress=progress
+        )
+        plan.save(path)
+        if not progress:
+            print(calibration.describe(plan))
+        print(f"Wrote {path}.", flush=True)
