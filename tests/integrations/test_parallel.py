@@ -182,3 +182,21 @@ def test_a_plan_for_the_model_fits_its_pipeline_and_no_other(name):
         call(pipe, name, steps=7)
     with pytest.raises(ValueError, match="fitted for another noise schedule"):
         pipeline("DDPM", plan=plan)
+
+
+@pytest.mark.parametrize(
+    ("name", "processors"), [("StableDiffusion", 1), ("StableDiffusion3", 2), ("Flux", 1)]
+)
+def test_a_pipeline_is_calibrated_in_one_call(name, processors):
+    pipe, options = stock_pipeline(name), inputs(name) | {"guidance_scale": 2.0}
+    prompts = options.pop("prompt_embeds")
+    plan = ds.calibrate(
+        pipe, 4, processors, prompts=prompts, budget=5000, trials=2, progress=False, **options
+    )
+    model = pipeline_model(pipe, prompts, **options)
+    noise = randn(2, *model.shape, seed=9)
+    expected = ds.sample(model, noise=noise, plan=plan).samples
+    runs = [parallel(pipe, plan=plan), parallel(pipe, 3, plan=plan, tolerance=0)]
+    for run in runs + ([pipeline(name, plan=plan)] if plan.processors == 1 else []):
+        assert relative_error(call(run, name, steps=4, latents=noise, guidance_scale=2.0), expected) < 1e-4
+    assert plan.report["error"] < plan.report["auto_error"]

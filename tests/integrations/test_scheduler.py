@@ -176,7 +176,7 @@ def test_zero_terminal_snr():
     exact.log_sigmas[-1] = math.log(1e9)
     for keep_grid in (False, True):
         x = run(ours(stock, prediction_type="v_prediction", keep_grid=keep_grid), exact, 40)
-        assert relative_error(x, exact.solution(NOISE, 999)) < 0.1
+        assert relative_error(x, exact.solution(NOISE, 999)) < 0.05
 
 
 @pytest.mark.parametrize("container", [list, np.array])
@@ -284,3 +284,14 @@ def test_a_restarted_grid_descends_from_its_start(name, steps, count, place):
     assert (len(nodes), nodes[0]) == (count, start)
     assert (np.diff(nodes) <= 0).all()
     assert nodes[-1] >= 0.999 * schedule.sigma_min
+
+
+@pytest.mark.parametrize("steps", [4, 8, 20, 28])
+@pytest.mark.parametrize("std", [0.5, 1.0])
+def test_auto_beats_euler_on_the_grid_that_flux_dictates(std, steps):
+    stock = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    exact, grid = Exact(stock, std=std), {"sigmas": np.linspace(1, 1 / steps, steps), "mu": 1.15}
+    euler, auto = (
+        relative_error(run(each, exact, **grid), exact.solution(NOISE, 1000)) for each in (stock, ours(stock))
+    )
+    assert auto < (0.9 if steps == 4 else 0.25) * euler
