@@ -10,10 +10,12 @@ import typer
 from diffsamp.cli.bench_accuracy import accuracy
 from diffsamp.cli.calibrate import calibrate
 from diffsamp.cli.sample import sample
+from diffsamp.cli.train import train
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Sample diffusion and flow models, fast.")
 app.command()(sample)
 app.command()(calibrate)
+app.command()(train)
 
 bench = typer.Typer(rich_markup_mode=None, help="Measure diffsamp beside its peers.")
 bench.command()(accuracy)

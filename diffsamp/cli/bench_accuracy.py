@@ -10,7 +10,7 @@ from diffsamp.bench import accuracy as benchmark
 from diffsamp.bench import accuracy_report as report
 from diffsamp.bench.machine import describe_machine
 from diffsamp.bench.sharpness import features, sharpness
-from diffsamp.cli.options import Device, ModelName, open_model, shows_progress
+from diffsamp.cli.options import Device, Guidance, Labels, ModelName, open_model, shows_progress
 from diffsamp.files import check_writable, write_text
 from diffsamp.methods import make_plan
 from diffsamp.models.network import Network
@@ -35,9 +35,11 @@ def accuracy(
     seed: int = benchmark.SEED,
     out: Annotated[Path, typer.Option(help="A folder for the table, JSON and plots.")] = Path("out/accuracy"),
     device: Device = None,
+    label: Labels = None,
+    guidance: Guidance = None,
 ) -> None:
     """Measure error against rounds and evaluations, beside the peers on the same noise."""
-    target = open_model(model, device)
+    target = open_model(model, device, label, guidance)
     pictured = is_image(target.shape or ())
     plans = {f"plan {path.stem}": Plan.load(path) for path in plan or shipped_plans(target).values()}
     # Whatever can be refused is refused before the references are paid for.
@@ -59,6 +61,8 @@ def accuracy(
     text = report.table(records)
     results: dict[str, Any] = {
         "model": model,
+        "labels": label,
+        "guidance": target.guidance,
         "seed": seed,
         "machine": describe_machine(testbed.noise.device),
         "results": records,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from diffsamp import calibration
-from diffsamp.cli.options import Device, ModelName, open_model, shows_progress
+from diffsamp.cli.options import Device, Guidance, Labels, ModelName, open_model, shows_progress
 from diffsamp.errors import check_integer
 from diffsamp.files import check_writable
 
@@ -25,6 +25,8 @@ def calibrate(
     seed: int = 0,
     max_rows: Annotated[int | None, typer.Option(help="Rows in one model call; bounds memory.")] = None,
     device: Device = None,
+    label: Labels = None,
+    guidance: Guidance = None,
 ) -> None:
     """Fit plans to a model, from noise alone."""
     sizes = [
@@ -39,7 +41,7 @@ def calibrate(
     if single and len(sizes) > 1:
         raise ValueError(f"{len(sizes)} plans were asked for, so --out must be a folder")
     paths = {size: out if single else out / "{}x{}.json".format(*size) for size in sizes}
-    target, progress = open_model(model, device), shows_progress()
+    target, progress = open_model(model, device, label, guidance), shows_progress()
     for path in paths.values():
         check_writable(path)
     teacher = calibration.make_teacher(target, budget, seed=seed, max_rows=max_rows, progress=progress)

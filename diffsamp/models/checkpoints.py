@@ -15,6 +15,7 @@ from diffsamp.schedules import NoiseSchedule
 
 # Convolutions on a CPU are quickest while their activations stay in cache: 16 images of 32×32.
 CPU_PIXELS_A_PASS = 2**14
+TRAINED_MANIFEST = "diffsamp.json"  # marks the folder of a `diffsamp train` run
 
 
 class ImageUNet(nn.Module):
@@ -88,8 +89,15 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Network:
-    """Load a pixel-space diffusers checkpoint from a hub name or a folder, on CUDA where present."""
+    """Load a pixel-space diffusers checkpoint or a result of `diffsamp train`, on CUDA where present.
+
+    `name` is a hub name or a folder.
+    """
     folder = checkpoint_folder(name, ["*.json"])
+    if (folder / TRAINED_MANIFEST).is_file():
+        from diffsamp.training.model import load_trained
+
+        return load_trained(name, device or default_device(), dtype)
     network_config = _find(folder, "unet", "config.json")
     architecture = read_config(network_config).get("_class_name")
     if architecture != "UNet2DModel" or any((folder / part).is_dir() for part in ("vae", "vqvae")):

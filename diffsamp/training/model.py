@@ -1,0 +1,65 @@
+"""The result of training, as a model to sample."""
+
+import os
+from collections.abc import Iterable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from diffsamp.models.checkpoints import TRAINED_MANIFEST, checkpoint_folder
+from diffsamp.models.network import Network
+from diffsamp.training.checkpoints import Manifest, read_manifest, read_tensors
+from diffsamp.training.data import listed
+from diffsamp.training.networks import make_network
+from diffsamp.training.objectives import OBJECTIVES
+
+
+class TrainedModel(Network):
+    """What `train` returns, and `load` for its folder. Until `labelled`, it draws from all classes."""
+
+    replayable = True
+
+    def __init__(self, network: nn.Module, manifest: Manifest):
+        objective = OBJECTIVES[manifest.settings.objective]
+        network = network.eval().requires_grad_(False)
+        super().__init__(network, objective.schedule, objective.prediction, manifest.data.shape)
+        self.manifest, self.classes = manifest, manifest.data.classes
+        self._no_class = {"class_labels": torch.tensor([len(self.classes)], device=self.device)}
+        if self.classes:
+            trained_without = manifest.settings.label_dropout > 0
+            self.conditioning = (
+                self.conditioned(self._no_class) if trained_without else self.labelled()
+            ).conditioning
+
+    def labelled(self, labels: Iterable[str | int] | str | int | None = None, guidance: float = 1.0) -> Self:
+        """This model for one class, or for one class a sample; by default each class once."""
+        if not self.classes:
+            raise ValueError("this model was trained without labels, so it takes no label or guidance")
+        if guidance != 1 and not self.manifest.settings.label_dropout:
+            raise ValueError("guidance needs a model that was trained with label dropout above 0")
+        labels = self.classes if labels is None else labels
+        labels = labels.tolist() if hasattr(labels, "tolist") else labels
+        names = [str(label) for label in ([labels] if isinstance(labels, str | int) else labels)]
+        indices = {name: index for index, name in enumerate(self.classes)}
+        for name in names:
+            if name not in indices:
+                raise ValueError(f"unknown label {name!r}; the classes are {listed(self.classes, 100)}")
+        rows = torch.tensor([indices[name] for name in names], device=self.device)
+        return self.conditioned({"class_labels": rows}, self._no_class, guidance)
+
+    def decode(self, samples: Tensor) -> Tensor:
+        """Samples in the units of the training data. 8-bit pictures stay on [−1, 1]."""
+        data, along = self.manifest.data, (-1, *[1] * (samples.ndim - 2))
+        offset, scale = (samples.new_tensor(part).view(along) for part in (data.offset, data.scale))
+        return offset + scale * samples
+
+
+def load_trained(
+    name: str | os.PathLike[str], device: torch.device | str, dtype: torch.dtype
+) -> TrainedModel:
+    manifest = read_manifest(checkpoint_folder(name, [TRAINED_MANIFEST]))
+    folder = checkpoint_folder(name, [manifest.file("model")])
+    network = make_network(manifest.data.shape, manifest.settings.width, len(manifest.data.classes))
+    network.load_state_dict(read_tensors(folder, manifest, "model"))
+    return TrainedModel(network.to(device, dtype), manifest)

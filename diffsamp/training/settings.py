@@ -1,0 +1,58 @@
+"""What a training run is told, and its defaults."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+# The others decide what the stored weights and optimizer state mean.
+ADJUSTABLE = ("steps", "batch", "lr", "ema", "precision")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, values: dict[str, Any], source: str) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{source}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+class Settings(Record):
+    """docs/training.md explains each."""
+
+    objective: Literal["flow", "score"] = "flow"
+    optimizer: Literal["adamw", "sgd", "msgd"] = "adamw"
+    m: Annotated[float, Field(gt=0)] | None = None
+    steps: Annotated[int, Field(ge=1)]
+    batch: Annotated[int, Field(ge=1, le=2**20)]
+    lr: Annotated[float, Field(gt=0)]
+    ema: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    label_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    width: Annotated[int, Field(ge=8, le=4096, multiple_of=8)]
+    precision: Literal["fp32", "bf16"] = "fp32"
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    @classmethod
+    def for_shape(cls, shape: tuple[int, ...], chosen: dict[str, Any]) -> Self:
+        """The `chosen` settings, and for the rest what suits samples of this shape."""
+        if len(shape) == 1:
+            defaults = {"steps": 4000, "batch": 256, "lr": 3e-3, "width": 128 if shape[0] <= 64 else 512}
+        else:
+            defaults = {"steps": 20_000, "batch": 64, "lr": 1e-3, "width": 64}
+        if chosen.get("optimizer") in ("sgd", "msgd"):
+            defaults["lr"] = 0.1
+        settings = cls.checked(defaults | chosen, "bad setting")
+        if settings.optimizer == "msgd" and settings.m is None:
+            raise ValueError("the msgd optimizer needs m, the batch size whose gradient noise it imitates")
+        return settings
+
+    def resumed(self, chosen: dict[str, Any]) -> Self:
+        stored = self.model_dump()
+        settings = self.checked(stored | chosen, "bad setting")
+        for name, value in chosen.items():
+            if name not in ADJUSTABLE and value != stored[name]:
+                raise ValueError(f"this run has {name} {stored[name]}, which cannot change to {value}")
+        return settings
