@@ -66,7 +66,7 @@ def sample(
         target = target.for_rows(torch.arange(check_integer("count", count, most=MOST_LABELLED)))
     # Pictures are drawn from the network's own scale.
     drawn = is_image(shape) and out.suffix.lower() != ".npy"
-    chosen = None if plan is None else Plan.load(plan)
+    chosen: Plan | None = None if plan is None else Plan.load(plan)
     if all(option is None for option in (plan, method, segments, tolerance, sweeps)):
         chosen = _shipped(target, DEFAULT_STEPS if steps is None else steps, processors)
     sampler = Sampler(

@@ -72,15 +72,15 @@ def from_array(data: ArrayLike, labels: ArrayLike | None = None, columns: Sequen
         values = np.subtract(array, offset.reshape(along), out=np.empty(array.shape, np.float32))
         values /= np.where(scale > 0, scale, 1).reshape(along)
     classes, indices = ((), None) if labels is None else _classes(np.asarray(labels), len(array))
-    digest = hashlib.sha256(values)
+    digest = hashlib.sha256(values.data)
     digest.update(b"" if indices is None else indices.tobytes())
     description = Description(
         shape=array.shape[1:],
         count=len(array),
         classes=classes,
         columns=tuple(columns),
-        offset=offset.tolist(),
-        scale=scale.tolist(),
+        offset=tuple(offset.tolist()),
+        scale=tuple(scale.tolist()),
         digest=digest.hexdigest(),
     )
     return Dataset(torch.from_numpy(values), None if indices is None else torch.tensor(indices), description)

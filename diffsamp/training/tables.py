@@ -2,6 +2,8 @@
 
 import csv
 import math
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,51 +16,49 @@ def _number(cell: str) -> float:
         return math.nan
 
 
-def read_table(path: Path, label: str | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """The rows of numbers, the column `label`, and the other columns' names where there is a header."""
+def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with its line and without the empty cells at its end."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
     top = next((line for line in lines if line.strip()), "")
-    reader = csv.reader(
-        lines, delimiter=next((mark for mark in "\t;" if mark in top), ","), skipinitialspace=True
-    )
-    rows = (cells for row in reader if any(cells := [cell.strip() for cell in row]))
-    first = next(rows, [])
-    counting = [str(index) for index in range(len(first))]  # the header of a frame without names
-    titled = first == counting or any(cell and math.isnan(_number(cell)) for cell in first)
-    names = first if titled else [str(index + 1) for index in range(len(first))]
-    if label is not None and (not titled or names.count(label) != 1):
+    delimiter = next((mark for mark in "\t;" if mark in top), ",")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield reader.line_num, cells
+
+
+def read_table(path: Path, label: str | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The rows of numbers, the column `label`, and the other columns' names where there is a header."""
+    rows = _rows(path)
+    first_line, first = next(rows, (0, []))
+    if label is not None and first.count(label) != 1:
         raise ValueError(f"{path} needs one column named {label!r}, but its first row is {first[:12]}")
+    counting = [str(index) for index in range(len(first))]  # the header of a frame without names
+    titled = label is not None or first in (counting, ["", *counting[:-1]])
+    titled = titled or all(math.isnan(_number(cell)) for cell in first)
+    names = first if titled else [str(index + 1) for index in range(len(first))]
     # A first column without a name holds the row numbers that pandas and R write.
     kept = [index for index, name in enumerate(names) if name != label and (name or index)]
     vectors, labels = [], []
-
-    def take(row: list[str]) -> None:
-        place = f"{path}, line {reader.line_num}"
+    for line, row in rows if titled else chain([(first_line, first)], rows):
         if len(row) != len(names):
-            raise ValueError(f"{place} has {len(row)} cells, but the first row has {len(names)}")
-        vector = np.array([_number(row[index]) for index in kept])
-        if not np.isfinite(vector).all():
-            bad = kept[np.isfinite(vector).argmin()]
+            raise ValueError(f"{path}, line {line} has {len(row)} cells, but the first row has {len(names)}")
+        vectors.append(np.array([_number(row[index]) for index in kept]))
+        if not np.isfinite(vectors[-1]).all():
+            bad = kept[np.isfinite(vectors[-1]).argmin()]
             raise ValueError(
-                f"{place}, column {names[bad]!r}: {row[bad]!r} is not a number like 1234.5; "
+                f"{path}, line {line}, column {names[bad]!r}: {row[bad]!r} is not a number like 1234.5; "
                 "if the column holds classes, name it with --labels"
             )
-        vectors.append(vector)
         if label is not None:
             labels.append(row[names.index(label)])
             if not labels[-1]:
-                raise ValueError(f"{place} has no label")
-
-    if not titled:
-        take(first)
-    for row in rows:
-        take(row)
-    numeric = all(label.isdecimal() for label in labels)
-    return (
-        np.array(vectors),
-        np.array(labels, int if numeric else str),
-        [names[index] for index in kept] if titled else [],
-    )
+                raise ValueError(f"{path}, line {line} has no label")
+    kind = int if all(name.isdecimal() for name in labels) else str
+    return np.array(vectors), np.array(labels, kind), [names[index] for index in kept] if titled else []
