@@ -142,18 +142,13 @@ class Sampler:
         driver, size = self._driver(rows), max(1, rows // self.nodes)
 
         def start(part: slice) -> Run:
-            keyed = seed is not None and (noise is None or self.plan.stochastic)
-            keys = sample_keys(seed, range(first, first + count)[part], device) if keyed else None
-            unit = (
-                start_noise(keys, each)
-                if noise is None
-                else noise[part].detach().to(device, non_blocking=not noise.is_cuda)
-            )
-            return self._start(unit, keys)
-
-        def report(index: int, run: Run, output: Tensor) -> None:
-            sigma = run.sigma[0].expand(len(run.samples))
-            callback(Preview(index, run.rounds, sigma, run.x[0], run.denoised(output)))
+            keys = None
+            if seed is not None and (noise is None or self.plan.stochastic):
+                keys = sample_keys(seed, range(first, first + count)[part], device)
+                if noise is None:
+                    return self._start(start_noise(keys, each), keys)
+            assert noise is not None
+            return self._start(noise[part].detach().to(device, non_blocking=noise.is_cpu), keys)
 
         def tick(done: int, run: Run) -> None:
             if bar is not None:
@@ -166,7 +161,7 @@ class Sampler:
                 conditioning = select(self.model.conditioning, part, device)
                 with torch.no_grad():
                     run = start(part)
-                    watch = None if callback is None else partial(report, first + low)
+                    watch = None if callback is None else partial(_report, callback, first + low)
                     driver.finish(run, conditioning, partial(tick, number * self.plan.rounds, run), watch)
                     if self.check_finite and not run.samples.isfinite().all():
                         if noise is not None and not noise[part].isfinite().all():
@@ -179,6 +174,12 @@ class Sampler:
                     message = "the sweeps ended above the tolerance; allow more, or leave `sweeps` out"
                     warnings.warn(message, ConvergenceWarning, stacklevel=2)
                 yield Result(run.samples, run.rounds, run.evaluations, run.converged, seed)
+
+
+def _report(callback: Callable[[Preview], None], first: int, run: Run, output: Tensor) -> None:
+    callback(
+        Preview(first, run.rounds, run.sigma[0].expand(len(run.samples)), run.x[0], run.denoised(output))
+    )
 
 
 def _batch_shape(

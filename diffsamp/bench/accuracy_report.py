@@ -8,17 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from diffsamp.bench.tables import markdown_table
 from diffsamp.files import replacing
 from diffsamp.pictures import grid_image, to_pixels
 
 Record = dict[str, Any]
-
-
-def markdown_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    def line(cells: Sequence[object]) -> str:
-        return "| " + " | ".join(" ".join(str(cell).split()).replace("|", "\\|") for cell in cells) + " |"
-
-    return "\n".join([line(header), line(["---"] * len(header)), *map(line, rows)])
 
 
 def _interval(numbers: Sequence[float] | None, digits: int) -> str:

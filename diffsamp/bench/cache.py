@@ -19,7 +19,7 @@ from diffsamp.models.network import Network
 def _digest(text: str, *values: Tensor) -> str:
     digest = hashlib.sha256(text.encode())
     for value in values:
-        digest.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+        digest.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:24]
 
 

@@ -158,6 +158,6 @@ def _as_model(model: Any, pipeline_options: dict[str, Any]) -> Model:
 
 def _held_out_errors(teacher: Teacher, plan: Plan, count: int) -> torch.Tensor:
     rows = torch.arange(teacher.count - count, teacher.count)
-    settings = {"max_rows": teacher.max_rows, "device": teacher.device, "check_finite": False}
+    settings: dict[str, Any] = {"max_rows": teacher.max_rows, "device": teacher.device, "check_finite": False}
     samples = sample(teacher.model.for_rows(rows), noise=teacher.noise[rows], plan=plan, **settings).samples
     return errors(samples.cpu(), teacher.samples[rows])

@@ -1,24 +1,24 @@
 """Converged trajectories of the user's model, which plans are fitted to follow."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from diffsamp.bands import Bands
 from diffsamp.errors import check_integer
-from diffsamp.methods import make_plan
-from diffsamp.methods.grids import warped_grid
 from diffsamp.models.base import Model, default_device
 from diffsamp.sampling import Preview, sample
 from diffsamp.seeds import randn
 
-STEPS = 80
+STEPS = 64
 
 
 class Teacher:
     """`count` trajectories from the noise of `seed`. Pass one teacher to several calibrations.
 
-    It holds 80 states for each trajectory, on the host. Rows of conditioning are used in turn.
+    It holds 64 states for each trajectory, on the host. Rows of conditioning are used in turn.
     """
 
     def __init__(
@@ -41,7 +41,6 @@ class Teacher:
         # Far from the indices that `sample` reaches, so that no seed repeats this noise.
         self.noise = randn((count, *shape), seed, first=2**48)
         schedule = model.schedule
-        plan = make_plan(schedule, "unipc", sigmas=warped_grid(schedule, STEPS), order=3)
         self._states = torch.empty(STEPS, count, *shape)
         levels = np.empty(STEPS)
 
@@ -50,7 +49,7 @@ class Teacher:
             levels[preview.round] = float(sigma)
             self._states[preview.round, preview.first :][: len(preview.x)] = preview.x / schedule.alpha(sigma)
 
-        settings = {"plan": plan, "max_rows": self.max_rows, "device": self.device}
+        settings: dict[str, Any] = {"steps": STEPS, "max_rows": self.max_rows, "device": self.device}
         self.samples = sample(
             self.model, noise=self.noise, callback=keep, progress=progress, **settings
         ).samples.cpu()

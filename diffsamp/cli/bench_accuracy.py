@@ -10,6 +10,7 @@ from diffsamp.bench import accuracy as benchmark
 from diffsamp.bench import accuracy_report as report
 from diffsamp.bench.machine import describe_machine
 from diffsamp.bench.sharpness import features, sharpness
+from diffsamp.bench.tables import markdown_table
 from diffsamp.cli.options import Device, Guidance, Labels, ModelName, open_model, shows_progress
 from diffsamp.files import check_writable, write_text
 from diffsamp.methods import make_plan
@@ -81,9 +82,7 @@ def accuracy(
             [name, *(f"{value:.4f}" for value in found.values())]
             for name, found in results["sharpness"].items()
         ]
-        text += "\n\n" + report.markdown_table(
-            ["Sampler", "Fine energy ÷ converged", "DINOv2 distance"], rows
-        )
+        text += "\n\n" + markdown_table(["Sampler", "Fine energy ÷ converged", "DINOv2 distance"], rows)
     write_text(out / "accuracy.json", json.dumps(results, indent=1) + "\n")
     write_text(out / "accuracy.md", text + "\n")
     report.plot(records, model, out / "accuracy.png")

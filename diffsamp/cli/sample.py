@@ -3,7 +3,7 @@
 import time
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -69,6 +69,7 @@ def sample(
     chosen: Plan | None = None if plan is None else Plan.load(plan)
     if all(option is None for option in (plan, method, segments, tolerance, sweeps)):
         chosen = _shipped(target, DEFAULT_STEPS if steps is None else steps, processors)
+    method_options: dict[str, Any] = {} if segments is None else {"segments": segments}
     sampler = Sampler(
         target,
         steps=steps,
@@ -81,7 +82,7 @@ def sample(
         precision=precision,
         compile=compile,
         device=device,
-        **({} if segments is None else {"segments": segments}),
+        **method_options,
     )
     rounds, started = 0, time.perf_counter()
     warnings.simplefilter("ignore", ConvergenceWarning)  # it becomes the error below

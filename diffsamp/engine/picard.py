@@ -12,8 +12,16 @@ from diffsamp.schedules import NoiseSchedule
 from diffsamp_kernels.advance import CARRY, FROM_INPUT, FROM_OUTPUT, NOISE, TIME, WEIGHTS
 from diffsamp_kernels.random import normal, split
 
-DEFAULT_TOLERANCE = 3e-3
-MODE = {}
+# In units of the data's scale. An error made above this level shifts the data's broadest features by
+# more than its share of the noise, so the tolerance stops growing with σ there.
+TOLERANCE_CEILING = 3.0
+# Below this level, corrections lie mostly along directions in which the denoiser follows its input.
+FOLLOWING_LEVEL = 6.0
+
+
+def default_tolerance(rounds: int) -> float:
+    """A finer grid is asked for to get a smaller error, so its sweeps must leave a smaller one too."""
+    return max(0.04 / rounds, 2e-5)
 
 
 class Window(Run):
@@ -42,7 +50,7 @@ class Window(Run):
         super().__init__(plan, schedule, prediction, start, keys)
         self.width = min(check_integer("processors", processors), plan.rounds)
         self.tolerance = check_positive(
-            "tolerance", DEFAULT_TOLERANCE if tolerance is None else tolerance, or_zero=True
+            "tolerance", default_tolerance(plan.rounds) if tolerance is None else tolerance, or_zero=True
         )
         self.sweeps = None if sweeps is None else check_integer("sweeps", sweeps)
         self._noisy = np.array(sorted(plan.noisy), dtype=np.int64)
@@ -82,7 +90,7 @@ class Window(Run):
         self._start_scale = block.start_scale[0, 0]
 
     def _prior_slope(self) -> Tensor:
-        return 1 / (1 + (self._sigma / (MODE.get("s", 0.1) * self.binding.schedule.data_scale)) ** 2)
+        return 1 / (1 + (self._sigma / (FOLLOWING_LEVEL * self.binding.schedule.data_scale)) ** 2)
 
     def _guess(self, x: Tensor, sigma: Tensor, denoised: Tensor | None) -> Tensor:
         """First guesses for the whole window, from a state `x` at level `sigma`."""
@@ -132,7 +140,8 @@ class Window(Run):
         moved = states[:-1] - x
         history[len(self._past) :].addcmul_(moved, response[..., None])
 
-        distance = moved.square().mean(-1).sqrt() / (self._alpha * self._sigma)
+        level = self._sigma / (1 + self._sigma / (TOLERANCE_CEILING * self.binding.schedule.data_scale))
+        distance = moved.square().mean(-1).sqrt() / (self._alpha * level)
         flags = torch.stack([distance <= self.tolerance, states[1:].sum(-1).isfinite()]).cpu().numpy()
         close, usable = (np.logical_and.accumulate(flag & self._live).sum(0) for flag in flags)
         if (self._live[0] & (usable == 0)).any():
@@ -165,12 +174,12 @@ class Window(Run):
     def _measured_slope(self, x: Tensor, denoised: Tensor) -> Tensor:
         """dD/dx̃ as one number for each node and sample: the secant through its last two evaluations."""
         prior = self._prior_slope()
-        if self._previous is None or MODE.get("prior"):
+        if self._previous is None:
             return prior
         old_x, old_denoised, valid = self._previous
         change = (x - old_x) / self._alpha[..., None]
         secant = ((denoised - old_denoised) * change).sum(-1) / change.square().sum(-1)
-        return torch.where(valid & secant.isfinite(), secant.clamp(0, MODE.get("max", 1.0)), prior)
+        return torch.where(valid & secant.isfinite(), secant.clamp(0, 1), prior)
 
     def _response(self, slope: Tensor) -> Tensor:
         """How a node's stored output follows its input, if the denoiser has this slope."""

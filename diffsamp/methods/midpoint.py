@@ -1,7 +1,7 @@
 """The paper's random nodes, segments and noise, with exact integrating factors and a control variate.
 
 With h = ε − k·D and t = σ/(1+kσ), the probability-flow ODE is d(x̃/(1+kσ)) = h·dt. A polynomial in
-log σ through the latest outputs is integrated exactly over a cell; the output at the cell's random
+log(σ + floor) through the latest outputs is integrated exactly over a cell; the output at the cell's random
 node adds only what that extrapolation missed.
 """
 
@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from diffsamp.errors import check_integer
+from diffsamp.methods.grids import warped_levels
 from diffsamp.methods.randomized import Lookup, SegmentedPlan, first_cells, injected_noise
 from diffsamp.plans import Plan, Rounds
 from diffsamp.schedules import NoiseSchedule, finite_top
 
-POINTS = 3  # of the polynomial
-DAMPING = 0.1  # of a cell's width: nodes much closer than this give no slope
-PIVOT = 0.1  # k·data_scale
-WARP = 0.5
-FLOOR = 0.1
-KNEE = 30
+DAMPING = 0.25  # nodes much closer than this times a cell's squared width give no slope
+PIVOT = 0.3  # k, over the data's scale
+FLOOR = 0.08  # of the data's scale; well below it, outputs are smooth in σ rather than in log σ
+FEWEST_QUADRATIC_CELLS = 24  # across wider cells, a line extrapolates better
 GAUSS_NODES = (0.1127016653792583, 0.5, 0.8872983346207417)
 GAUSS_WEIGHTS = (5 / 18, 8 / 18, 5 / 18)
 
@@ -30,7 +29,7 @@ class MidpointPlan(SegmentedPlan):
     ):
         super().__init__(schedule, edges, lengths, key)
         self.end = float(end)
-        self.depth = POINTS + 1
+        self.depth = 4 if len(edges) > FEWEST_QUADRATIC_CELLS else 3
         self.pivot = PIVOT / schedule.data_scale
         self.floor = FLOOR * schedule.data_scale
         self.basis = (-self.pivot, 1.0)
@@ -44,7 +43,8 @@ class MidpointPlan(SegmentedPlan):
         sigma, edge = nodes[0], lookup.edge(cell)
         reached = torch.where(final, self.end or float(self.edges[-1]), below)
         offsets = [self._log_ratio(node, sigma) for node in nodes]
-        gap = DAMPING * self._log_ratio(edge, lookup.edge(cell + 1))
+        width = self._log_ratio(edge, lookup.edge(cell + 1))
+        gap = DAMPING * width * width.clamp(max=1)
         start = torch.where(lookup(position == 0), sigma, edge)
         known = [lookup(position >= age) for age in range(self.depth)]
 
@@ -85,14 +85,15 @@ class MidpointPlan(SegmentedPlan):
 
 
 class _Polynomial:
-    """Newton's interpolant through POINTS outputs from age `first`, as weights on all the outputs."""
+    """Newton's interpolant through all outputs but one, from age `first`, as weights on the outputs."""
 
     def __init__(self, offsets: list[Tensor], known: list[Tensor], gap: Tensor, first: int):
-        self.offsets = offsets[first : first + POINTS]
+        points = len(offsets) - 1
+        self.offsets = offsets[first : first + points]
         unit = torch.eye(len(offsets), dtype=gap.dtype, device=gap.device)[..., None, None]
-        table = list(unit[first : first + POINTS])
+        table = list(unit[first : first + points])
         self.terms = [table[0]]
-        for degree in range(1, POINTS):
+        for degree in range(1, points):
             spans = (a - b for a, b in zip(self.offsets, self.offsets[degree:], strict=False))
             # Random nodes can be arbitrarily close, and snapped ones equal.
             table = [
@@ -122,10 +123,9 @@ def midpoint(
     top, bottom, denoise = schedule.sigma_max, schedule.sigma_min, True
     if sigmas is not None:
         top, bottom, denoise = sigmas[0], sigmas[sigmas > 0][-1], sigmas[-1] == 0
-    fine = np.geomspace(finite_top(schedule, top), bottom, 512)
-    relative = fine / schedule.data_scale
-    mass = np.cumsum((1 + relative / KNEE) ** -WARP / (1 + FLOOR / relative))
-    edges = np.exp(np.interp(np.linspace(mass[0], mass[-1], cells), mass, np.log(fine)))
+    scale, places = schedule.data_scale, np.linspace(0, 1, cells)
+    highest = max(finite_top(schedule, top), bottom)
+    edges = warped_levels(places, highest, bottom, (30 * scale, 0.15), (FLOOR * scale, 1))
     edges[0] = top
     # The first cell is empty, since the start belongs to the top level.
     return MidpointPlan(schedule, np.append(top, edges), lengths, key, 0.0 if denoise else bottom)

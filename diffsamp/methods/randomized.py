@@ -15,7 +15,7 @@ from diffsamp_kernels.random import split, uniform
 
 
 def draw_levels(high: Tensor, low: Tensor, keys: Tensor, cells: Tensor) -> Tensor:
-    """σ whose ᾱ = 1/(1+σ²) is uniform between the cell's edges. ᾱ and 1−ᾱ are each formed without cancelling."""
+    """σ whose ᾱ = 1/(1+σ²) is uniform between the cell's edges. No step of it cancels."""
     offset = uniform(split(keys, SCHEDULE_STREAM), cells).to(high.dtype)
     at_high, at_low = (1 - offset) / (1 + high**2), offset / (1 + low**2)
     return ((at_high * high**2 + at_low * low**2) / (at_high + at_low)).sqrt()

@@ -39,7 +39,7 @@ def check_rows(conditioning: Conditioning, count: int) -> None:
 def select(conditioning: Conditioning, rows: Tensor | slice, device: torch.device | None = None) -> Any:
     """The conditioning of the samples `rows`."""
     return map_tensors(
-        lambda tensor: (tensor if len(tensor) == 1 else tensor[rows]).to(device, non_blocking=True),
+        lambda tensor: (tensor if len(tensor) == 1 else tensor[rows]).to(device, non_blocking=tensor.is_cpu),
         conditioning,
     )
 

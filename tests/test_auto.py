@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import diffsamp as ds
+from diffsamp.bench import accuracy
+from diffsamp.models import targets
+from helpers import SCHEDULES, gaussian_model, gaussian_solution, relative_error
+
+grids = st.lists(st.floats(0.02, 1.5), min_size=1, max_size=30).map(
+    lambda gaps: np.append(np.maximum(80 * np.exp(-np.cumsum(gaps)), 0.002), 0)
+)
+
+
+@given(sigmas=grids, value=st.floats(-30, 30))
+def test_a_point_mass_is_hit_on_any_grid(sigmas, value):
+    model = ds.wrap(lambda x, t: torch.full_like(x, value), SCHEDULES["edm"], "sample")
+    assert (ds.sample(model, (2, 3), seed=0, sigmas=sigmas).samples - value).abs().max() < 1e-3
+
+
+@given(sigmas=grids)
+def test_weights_stay_moderate_on_uneven_grids(sigmas):
+    assert np.abs(ds.make_plan(SCHEDULES["edm"], sigmas=sigmas).weights).sum(2).max() < 100
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_error_keeps_falling_with_more_steps(name):
+    model, noise = gaussian_model(name, "v"), ds.randn((16, 4), 0)
+    exact = gaussian_solution(model.schedule, noise)
+    errors = [
+        relative_error(ds.sample(model, noise=noise, steps=n).samples, exact) for n in (5, 20, 80, 1000)
+    ]
+    assert errors[0] > 10 * errors[1] > 50 * errors[2]
+    assert errors[3] < 2e-5
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: targets.mixture(16, seed=11, schedule=SCHEDULES["betas"]),
+        lambda: targets.latent(targets.latent_schedule(), seed=11),
+        lambda: targets.latent(ds.NoiseSchedule.flow(), seed=11),
+    ],
+)
+def test_beats_every_peer_on_targets_that_it_was_not_tuned_on(make):
+    testbed = accuracy.Testbed(make(), count=128)
+    for steps in (5, 10):
+        assert testbed.ours("auto", steps=steps).errors.mean() < 0.9 * testbed.peers(steps)[0].errors.mean()
