@@ -1,0 +1,98 @@
+"""The non-uniform Lipschitz constant of Jiao & Li's Definition 2, measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from diffsamp.errors import check_integer, check_positive
+from diffsamp.models.analytic import Analytic
+from diffsamp.models.base import Model
+from diffsamp.sampling import sample
+from diffsamp.schedules import finite_top
+from diffsamp.seeds import randn
+from diffsamp.theory.jacobian import jacobian_norm
+
+
+@dataclass(frozen=True, repr=False)
+class LipschitzEstimate:
+    """An estimate from below: it sees a few levels, points and directions, and no neighbourhood of a point."""
+
+    sigmas: Tensor  # (levels,)
+    norms: Tensor  # (levels, count): ‖τ∇s‖ at each point
+    quantile: float
+
+    @property
+    def per_level(self) -> Tensor:
+        return self.norms.quantile(self.quantile, dim=1)
+
+    @property
+    def largest(self) -> Tensor:
+        """The largest norm seen at each level."""
+        return self.norms.amax(1)
+
+    @property
+    def value(self) -> float:
+        return float(self.per_level.max())
+
+    def __repr__(self) -> str:
+        return (
+            f"L ≈ {self.value:.3g}, at σ = {self.sigmas[self.per_level.argmax()]:.3g}; largest value seen "
+            f"{self.largest.max():.3g}. An estimate from below: the {self.quantile:g} quantile of "
+            f"{self.norms.shape[1]:,} points at each of {len(self.sigmas)} levels."
+        )
+
+
+def estimate_lipschitz(
+    model: Model,
+    shape: Sequence[int] | None = None,
+    *,
+    count: int | None = None,
+    data: Tensor | None = None,
+    levels: int | Sequence[float] = 24,
+    quantile: float = 0.99,
+    seed: int = 0,
+    progress: bool = False,
+    **iteration: Any,
+) -> LipschitzEstimate:
+    """L from below: at each noise level, a quantile of ‖τ∇s‖ over typical points.
+
+    Args:
+        shape, count: as for `sample`. The points are the model's own samples, with fresh noise added.
+        data: clean points in the model's scale, in place of those samples.
+        levels: values of σ, or how many to spread evenly in log σ over the model's range.
+        iteration: `iterations`, `gradients` and `max_rows`; see `jacobian_norm`.
+    """
+    if check_positive("quantile", quantile) > 1:
+        raise ValueError(f"quantile must be at most 1, got {quantile}")
+    sigmas = _levels(model, levels)
+    if data is None:
+        data = sample(model, shape, count=count, seed=seed, max_rows=iteration.get("max_rows")).samples
+    elif shape is not None or count is not None:
+        raise ValueError("data already sets the shape and count")
+    elif data.ndim == 0 or not data.numel() or not data.is_floating_point() or not data.isfinite().all():
+        raise ValueError("data must be finite floating-point numbers, shaped (count, ...)")
+    wide = isinstance(model, Analytic) or data.dtype == torch.float64
+    data = data.to(model.device, torch.float64 if wide else torch.float32)
+    norms = []
+    for index, sigma in enumerate(tqdm(sigmas.tolist(), "Smoothness", leave=False, disable=not progress)):
+        # Later indices of the seed: the first ones made the samples, and start the iteration.
+        noise = randn(data.shape, seed, first=(index + 1) * len(data), device=data.device)
+        norms.append(jacobian_norm(model, data + sigma * noise, sigma, seed=seed, **iteration))
+    return LipschitzEstimate(sigmas, torch.stack(norms).cpu().double(), quantile)
+
+
+def _levels(model: Model, levels: int | Sequence[float]) -> Tensor:
+    schedule = model.schedule
+    low, high = schedule.sigma_min, schedule.sigma_max
+    if np.ndim(levels) == 0:
+        sigmas = np.geomspace(finite_top(schedule, high), low, check_integer("levels", levels, 2, 10_000))
+    else:
+        sigmas = np.array([check_positive("each level", float(sigma)) for sigma in np.ravel(levels)])
+        if not len(sigmas) or (schedule.bounded and not 0.999 * low <= min(sigmas) <= max(sigmas) <= 1.001 * high):
+            raise ValueError(f"levels must be one or more values of σ in the model's range, {low:.4g} to {high:.4g}")
+    return schedule.snap(torch.from_numpy(sigmas))
