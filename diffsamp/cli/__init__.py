@@ -9,6 +9,8 @@ import typer
 
 from diffsamp.cli.bench_accuracy import accuracy
 from diffsamp.cli.calibrate import calibrate
+from diffsamp.cli.diagnose import diagnose
+from diffsamp.cli.reproduce import reproduce
 from diffsamp.cli.sample import sample
 from diffsamp.cli.train import train
 
@@ -16,6 +18,8 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Sample diff
 app.command()(sample)
 app.command()(calibrate)
 app.command()(train)
+app.command()(diagnose)
+app.command()(reproduce)
 
 bench = typer.Typer(rich_markup_mode=None, help="Measure diffsamp beside its peers.")
 bench.command()(accuracy)

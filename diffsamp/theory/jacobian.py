@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from diffsamp.errors import ModelOutputError, check_integer, check_positive
+from diffsamp.models.analytic import Analytic
 from diffsamp.models.base import Model
 from diffsamp.seeds import randn
 
@@ -31,13 +32,16 @@ def jacobian_norm(
         gradients: False takes finite differences alone. By default, gradients where the model has them.
         max_rows: points in one call of the model; bounds memory.
     """
+    x = as_points(model, x)
     level = model.schedule.snap(x.new_tensor(check_positive("sigma", sigma)))
     iterations = min(check_integer("iterations", iterations, 1, 1000), x[0].numel())
-    rows = max(1, ELEMENTS_A_CALL // x[0].numel()) if max_rows is None else check_integer("max_rows", max_rows)
+    rows = (
+        max(1, ELEMENTS_A_CALL // x[0].numel()) if max_rows is None else check_integer("max_rows", max_rows)
+    )
     # TF32 convolutions would round a finite difference away.
     with torch.inference_mode(False), torch.no_grad(), torch.backends.cudnn.flags(True, allow_tf32=False):
         x, level, starts = x.clone(), level.clone(), randn(x.shape, seed, device=x.device).to(x.dtype)
-        gradients = has_gradients(model, x, level) if gradients is None else gradients
+        gradients = _has_gradients(model, x, level) if gradients is None else gradients
         return torch.cat(
             [
                 _lanczos(model.for_rows(part), x[part], level, starts[part], iterations, gradients)
@@ -46,8 +50,18 @@ def jacobian_norm(
         )
 
 
+def as_points(model: Model, x: Tensor) -> Tensor:
+    """`x` on the model's device, in float64 where the model is known to take it."""
+    if not (isinstance(x, Tensor) and x.ndim and x.numel() and x.is_floating_point() and x.isfinite().all()):
+        raise ValueError("the points must be a tensor of finite floating-point numbers, shaped (count, ...)")
+    if model.shape not in (None, x.shape[1:]):
+        raise ValueError(f"this model's samples have shape {model.shape}, got {tuple(x.shape[1:])}")
+    wide = isinstance(model, Analytic) or x.dtype == torch.float64
+    return x.detach().to(model.device, torch.float64 if wide else torch.float32).contiguous()
+
+
 @torch.enable_grad()
-def has_gradients(model: Model, x: Tensor, sigma: Tensor) -> bool:
+def _has_gradients(model: Model, x: Tensor, sigma: Tensor) -> bool:
     """Asks the predictor itself: its score depends on x even where the predictor is detached."""
     model, schedule = model.for_rows(torch.arange(1)), model.schedule
     point = (schedule.alpha(sigma) * x[:1]).requires_grad_()
@@ -58,8 +72,10 @@ def has_gradients(model: Model, x: Tensor, sigma: Tensor) -> bool:
     return True
 
 
-def _lanczos(model: Model, x: Tensor, sigma: Tensor, start: Tensor, iterations: int, gradients: bool) -> Tensor:
-    """The norm of A = τ∇s on a Krylov space, which no choice of directions can overstate.
+def _lanczos(
+    model: Model, x: Tensor, sigma: Tensor, start: Tensor, iterations: int, gradients: bool
+) -> Tensor:
+    """The norm of A = τ∇s on a Krylov space, and so a lower bound whatever the directions.
 
     A network's A is not symmetric, so with gradients the space is that of AAᵀ: exact products with Aᵀ
     give the norm, and finite differences only steer. Without gradients it is that of A.
@@ -84,7 +100,9 @@ def _lanczos(model: Model, x: Tensor, sigma: Tensor, start: Tensor, iterations: 
     basis: list[Tensor] = []
     images: list[Tensor] = []
     for _ in range(iterations):
-        proposal = start.view(flat.shape) if not images else difference(images[-1]) if gradients else images[-1]
+        proposal = (
+            start.view(flat.shape) if not images else difference(images[-1]) if gradients else images[-1]
+        )
         # QR finds a new direction even where the space is exhausted, as it is at once for A = −I.
         basis.append(torch.linalg.qr(torch.stack([*basis, proposal], -1)).Q[..., -1].contiguous())
         images.append((transposed if gradients else difference)(basis[-1]))

@@ -10,12 +10,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffsamp.errors import check_integer, check_positive
-from diffsamp.models.analytic import Analytic
 from diffsamp.models.base import Model
 from diffsamp.sampling import sample
 from diffsamp.schedules import finite_top
 from diffsamp.seeds import randn
-from diffsamp.theory.jacobian import jacobian_norm
+from diffsamp.theory.jacobian import as_points, jacobian_norm
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,10 +73,7 @@ def estimate_lipschitz(
         data = sample(model, shape, count=count, seed=seed, max_rows=iteration.get("max_rows")).samples
     elif shape is not None or count is not None:
         raise ValueError("data already sets the shape and count")
-    elif data.ndim == 0 or not data.numel() or not data.is_floating_point() or not data.isfinite().all():
-        raise ValueError("data must be finite floating-point numbers, shaped (count, ...)")
-    wide = isinstance(model, Analytic) or data.dtype == torch.float64
-    data = data.to(model.device, torch.float64 if wide else torch.float32)
+    data = as_points(model, data)
     norms = []
     for index, sigma in enumerate(tqdm(sigmas.tolist(), "Smoothness", leave=False, disable=not progress)):
         # Later indices of the seed: the first ones made the samples, and start the iteration.
@@ -93,6 +89,10 @@ def _levels(model: Model, levels: int | Sequence[float]) -> Tensor:
         sigmas = np.geomspace(finite_top(schedule, high), low, check_integer("levels", levels, 2, 10_000))
     else:
         sigmas = np.array([check_positive("each level", float(sigma)) for sigma in np.ravel(levels)])
-        if not len(sigmas) or (schedule.bounded and not 0.999 * low <= min(sigmas) <= max(sigmas) <= 1.001 * high):
-            raise ValueError(f"levels must be one or more values of σ in the model's range, {low:.4g} to {high:.4g}")
+        if not len(sigmas) or (
+            schedule.bounded and not 0.999 * low <= min(sigmas) <= max(sigmas) <= 1.001 * high
+        ):
+            raise ValueError(
+                f"levels must be one or more values of σ in the model's range, {low:.4g} to {high:.4g}"
+            )
     return schedule.snap(torch.from_numpy(sigmas))

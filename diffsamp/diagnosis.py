@@ -1,0 +1,145 @@
+"""The quickest way to reach an error on a model and a device, found by trying."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from diffsamp.bench.accuracy import Testbed
+from diffsamp.bench.reference import reference_steps
+from diffsamp.metrics import mean_interval
+from diffsamp.plans import Plan
+from diffsamp.sampling import sample
+
+FIRST_STEPS = 5
+LEEWAY = 1.1  # errors are heavy-tailed, so the top of the 95% interval must be this near the target too
+CHEAP = 0.5  # seconds; runs shorter than this are repeated, and losses smaller than this are still tried
+WIDTHS = (4, 8, 16, 32, 64)  # sweeps evaluate most nodes twice or more, so two processors gain nothing
+
+
+@dataclass
+class Trial:
+    name: str  # of a method or a plan
+    steps: int
+    processors: int
+    rounds: int
+    error: float
+    interval: tuple[float, float]
+    excess: float  # the error over the most that is allowed
+    seconds: float | None = None  # only finalists are timed
+
+
+@dataclass
+class Search:
+    """Errors are measured on the testbed's noise, and times on `count` samples."""
+
+    testbed: Testbed
+    error: float
+    count: int
+    methods: Sequence[str] = ("auto",)
+    plans: Mapping[str, Plan] = field(default_factory=dict)
+    processors: int = 16
+    device: str | None = None
+    report: Callable[[Trial], None] = lambda _: None
+    trials: list[Trial] = field(default_factory=list, init=False)
+    _round_seconds: dict[int, float] = field(default_factory=dict, init=False)
+
+    def quickest(self) -> Trial | None:
+        """The quickest trial that reaches the error, if any does."""
+        for method in self.methods:
+            self._find_fewest_steps(method)
+        sequential = self._finalists()
+        for name, plan in sorted(self.plans.items(), key=lambda item: (item[1].processors, item[1].rounds)):
+            if self._could_win(plan.rounds, plan.processors):
+                self._try(name, plan.rounds, plan.processors)
+        for trial in sequential:
+            self._sweep(trial.name, trial.steps)
+        finalists = self._finalists()
+        times = self._time([self._settings(trial.name, trial.steps, trial.processors) for trial in finalists])
+        for trial, seconds in zip(finalists, times, strict=True):
+            trial.seconds = seconds
+        return finalists[times.index(min(times))] if finalists else None
+
+    @property
+    def most_steps(self) -> int:
+        """In longer runs, the reference's own error would count."""
+        return reference_steps(self.testbed.model) // 2
+
+    def _settings(self, name: str, steps: int, processors: int) -> dict[str, Any]:
+        chosen = {"plan": self.plans[name]} if name in self.plans else {"method": name}
+        return {**chosen, "steps": steps, "processors": processors}
+
+    def _try(self, name: str, steps: int, processors: int = 1) -> Trial:
+        entry = self.testbed.ours(name, **self._settings(name, steps, processors))
+        mean, low, high = mean_interval(entry.errors)
+        trial = Trial(
+            name, steps, processors, entry.rounds, mean, (low, high), max(mean, high / LEEWAY) / self.error
+        )
+        self.trials.append(trial)
+        self.report(trial)
+        return trial
+
+    def _find_fewest_steps(self, method: str) -> None:
+        """Double the steps until they are enough, then close in along the error curve."""
+        most = min((trial.steps - 1 for trial in self._finalists()), default=self.most_steps)
+        short, enough, steps = None, None, FIRST_STEPS
+        while 1 <= (steps := min(steps, most)) > (short.steps if short else 0):
+            trial = self._try(method, steps)
+            if trial.excess <= 1:
+                enough, most = trial, steps - math.ceil(steps / 20)
+            else:
+                short = trial
+            steps = _crossing(short, enough) if short and enough else 2 * steps if short else steps // 2
+
+    def _sweep(self, method: str, steps: int) -> None:
+        for width in WIDTHS:
+            # Sweeps add a little error, which a few more steps may make up for.
+            for length in (steps, math.ceil(1.15 * steps)):
+                if width >= 2 * length or not self._could_win(2 * length / width, width):
+                    return
+                if self._try(method, length, width).excess <= 1:
+                    break
+
+    def _finalists(self) -> list[Trial]:
+        """For each number of processors, the trial that reaches the error in the fewest rounds."""
+        reaching = sorted(
+            (trial for trial in self.trials if trial.excess <= 1), key=lambda trial: -trial.rounds
+        )
+        return list({trial.processors: trial for trial in reaching}.values())
+
+    def _could_win(self, rounds: float, width: int) -> bool:
+        finalists = self._finalists()
+        if width > self.processors or any(t.rounds <= rounds and t.processors <= width for t in finalists):
+            return False
+        best = min((trial.rounds * self._round(trial.processors) for trial in finalists), default=math.inf)
+        return rounds * self._round(width) < best + CHEAP
+
+    def _round(self, width: int) -> float:
+        """Seconds for one model call on `width` noise levels."""
+        if width not in self._round_seconds:
+            self._round_seconds[width] = self._time([{"steps": 1}], width)[0]
+        return self._round_seconds[width]
+
+    def _time(self, contenders: list[dict[str, Any]], copies: int = 1) -> list[float]:
+        """Median seconds, taking turns. `sample` waits for the device before it returns."""
+        count = self.count * copies
+        model = self.testbed.model.for_rows(torch.arange(count))
+        # A GPU's first run also captures a graph and picks kernels.
+        turns = 3 if self.testbed.noise.is_cuda else 1
+        times: list[list[float]] = [[] for _ in contenders]
+        while times and (len(times[0]) < turns or max(map(sum, times)) < CHEAP):
+            for settings, seconds in zip(contenders, times, strict=True):
+                started = time.perf_counter()
+                sample(model, count=count, seed=0, device=self.device, **settings)
+                seconds.append(time.perf_counter() - started)
+        return [*map(statistics.median, times)]
+
+
+def _crossing(short: Trial, enough: Trial) -> int:
+    """Where a power law through the two trials meets the target."""
+    share = math.log(short.excess) / math.log(short.excess / max(enough.excess, 1e-9))
+    return max(short.steps + 1, math.ceil(short.steps * (enough.steps / short.steps) ** share))
