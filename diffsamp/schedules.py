@@ -28,6 +28,7 @@ class NoiseSchedule(ABC):
 
     kind: ClassVar[str]
     rounding: Callable[[Tensor], Tensor] | None = None
+    fineness = 1.0  # below 1 if the data are known to have finer detail, for their scale, than images do
 
     def __init__(self, sigma_min: float, sigma_max: float, data_scale: float = 1.0, bounded: bool = True):
         self.sigma_min = check_positive("sigma_min", sigma_min)

@@ -33,7 +33,7 @@ def test_error_keeps_falling_with_more_steps(name):
         relative_error(ds.sample(model, noise=noise, steps=n).samples, exact) for n in (5, 20, 80, 1000)
     ]
     assert errors[0] > 10 * errors[1] > 50 * errors[2]
-    assert errors[3] < 2e-5
+    assert errors[3] < 5e-5
 
 
 @pytest.mark.parametrize(

@@ -2,58 +2,82 @@
 
 The prior is a set of independent coordinates. One of size s has the trajectory (sᵖ + σᵖ)^(1/p) and
 a linear denoiser: p = 2 is a Gaussian, and a larger p stands for the quick choice between modes.
-Outputs also carry noise, for all that a linear denoiser misses. Everything is then linear in the
-start, the mean and those noises, so each round's weights solve a small least-squares problem.
+Outputs also carry what a linear denoiser misses: a steady bias in the predicted noise, and noise of
+their own. Everything is then linear in the start, the mean and those terms, so each round's weights
+solve a small least-squares problem.
 
-The constants were chosen by a search over image, latent, flow and mixture targets together;
-docs/calibration.md has the method. Sizes are in units of the schedule's `data_scale`.
+The constants were chosen by one search over image, latent, flow and mixture targets together;
+docs/samplers.md has the method. Sizes are in units of the schedule's `data_scale`.
 """
 
 import numpy as np
 
-from diffsamp.methods.grids import warped_grid
+from diffsamp.methods.grids import named_grid, warped_grid
 from diffsamp.methods.references import unipc
 from diffsamp.plans import DENOISED, TablePlan
 from diffsamp.schedules import PURE_NOISE, NoiseSchedule
 
 DEPTH = 8
-LARGEST = 26.0  # size in the prior
-LONGEST_FIT = 64  # on finer grids, polynomial extrapolation is as good
+LONGEST_FIT = 128  # on finer grids, polynomial extrapolation is as good and costs nothing to plan
+HIGHEST_BIASED = 400  # past this level a network's bias no longer grows
+START, MEAN, BIAS, OWN_NOISE = range(4)  # what a quantity is linear in; each output has its own noise
+QUADRATURE = np.polynomial.legendre.leggauss(6)
 
 
 def auto_grid(schedule: NoiseSchedule, steps: int) -> np.ndarray:
     """Short runs stop early, and leave the finest detail to their last weights."""
-    return warped_grid(schedule, steps, bottom=0.092 * schedule.data_scale * (steps / 10) ** -1.94)
+    if steps > LONGEST_FIT:
+        return named_grid("log", schedule, steps)
+    return warped_grid(
+        schedule, steps, bottom=0.085 * schedule.data_scale * schedule.fineness * (steps / 10) ** -2.07
+    )
 
 
 class Prior:
     """Coordinates as rows. The last is a point mass, which the result must hit exactly."""
 
-    def __init__(self, steps: int, largest: float = LARGEST):
-        # A longer run resolves finer detail, and depends less on the mean.
-        length = steps / 10
-        sizes = [np.geomspace(0.105 * length**-0.63, largest, count) for count in (14, 27)]
-        shares = [size ** -(0.32 - 0.13 * np.log(length)) for size in sizes]
-        gaussian, sharp = (np.sqrt(share / share.sum()) for share in shares)
-        self.size = np.concatenate([*sizes, [0]])[:, None]
-        self.power = np.repeat([2, 6.2, 2], [14, 27, 1])[:, None]
-        self.importance = np.concatenate([gaussian, 0.2 * sharp, [0.63]])[:, None]
-        self.mean = 2.3 * length**-0.62
+    mean = 1.65
 
-    def trajectory(self, sigma: float) -> np.ndarray:
+    def __init__(self, levels: np.ndarray, fineness: float):
+        length = (len(levels) - 1) / 10  # a longer run resolves a wider range of sizes
+        largest = 21.0 * length**0.07
+        if levels[0] > 0.01 * PURE_NOISE:  # the first step leaps past sizes that nothing later can recover
+            largest = float(np.clip(0.3 * levels[1], 1, largest))
+        smallest = 0.25 * fineness * length**-0.78
+        sizes = [np.geomspace(smallest, largest, count) for count in (14, 27)]
+        shares = [size ** (0.15 * np.log(length) - 0.29) for size in sizes]
+        gaussian, sharp = (np.sqrt(share / share.sum()) for share in shares)
+        # Finer detail is rare, but must come out right wherever the grid can resolve it.
+        fine = np.geomspace(min(levels[-2], smallest), smallest, 8)
+        self.size = np.concatenate([*sizes, fine, [0]])[:, None]
+        self.power = np.repeat([2, 7, 2], [14, 27, 9])[:, None]
+        self.importance = np.concatenate([gaussian, 0.26 * sharp, np.full(8, 0.05), [0.42]])[:, None]
+
+    def trajectory(self, sigma: np.ndarray | float) -> np.ndarray:
         return (self.size**self.power + sigma**self.power) ** (1 / self.power)
 
-    def slope(self, sigma: float) -> np.ndarray:
+    def slope(self, sigma: np.ndarray | float) -> np.ndarray:
         """Of the denoiser."""
         return self.size**self.power / (self.size**self.power + sigma**self.power)
 
+    def bias(self, sigma: np.ndarray | float) -> np.ndarray:
+        """In the denoised value, from a constant error in the predicted noise."""
+        return 0.036 * np.minimum(sigma, HIGHEST_BIASED) * (1 - self.slope(sigma)) * (self.size > 0)
+
+    def drift(self, high: float, low: float) -> np.ndarray:
+        """How far the bias moves the exact solution between two levels, over `trajectory`."""
+        first, last = np.log(np.minimum([high, low], HIGHEST_BIASED))
+        nodes = np.exp((first + last + (first - last) * QUADRATURE[0]) / 2)
+        return self.bias(nodes) / self.trajectory(nodes) @ QUADRATURE[1] * (first - last) / 2
+
     def output_noise(self, sigma: float, spacing: float, off_course: np.ndarray) -> np.ndarray:
-        """Roughness of the trajectory, a network's own error, and curvature met away from the trajectory."""
+        """Roughness of the trajectory and of a network, and curvature met away from the trajectory."""
         slope = self.slope(sigma)
-        rough = 0.1 * sigma**-0.18 * slope * (1 - slope) * self.trajectory(sigma)
-        network = 0.005 * sigma / (1 + sigma / 400)
-        noise = np.hypot(rough, network) * np.tanh(spacing) ** 1.75 + 0.27 * slope * off_course
-        return noise * (self.size > 0)
+        rough = 0.1 * sigma**-0.09 * slope * (1 - slope) * self.trajectory(sigma)
+        network, coarseness = sigma / (1 + sigma / HIGHEST_BIASED), np.tanh(spacing) ** 1.82
+        noise = np.hypot(rough, 0.0023 * network) * coarseness + 0.13 * slope * off_course
+        noise = np.hypot(noise, 3e-4 * network)  # a network's jitter in time is there on any grid
+        return (noise * (self.size > 0))[:, 0]
 
 
 def auto(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
@@ -61,32 +85,34 @@ def auto(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
     if steps == 1 or steps > LONGEST_FIT:
         return unipc(sigmas, schedule, order=3)
     levels = sigmas / schedule.data_scale
-    # A leap from pure noise cannot resolve the sizes that it passes, and fitting them spoils the rest.
-    leaps = sigmas[0] >= PURE_NOISE / 1e4
-    prior = Prior(steps, np.clip(levels[1] / 2, 1, LARGEST) if leaps else LARGEST)
-    lowest = min(schedule.sigma_min / schedule.data_scale, levels[-2])
+    prior, lowest = (
+        Prior(levels, schedule.fineness),
+        min(schedule.sigma_min / schedule.data_scale, levels[-2]),
+    )
     spacings = -np.diff(np.log(levels[:-1]))
-    # Columns: the start's unit noise, the mean, and each output's own noise.
-    unit = np.eye(steps + 2)
-    mean = prior.mean * unit[1]
-    state = prior.trajectory(levels[0]) * unit[0]
-    course = (state - mean) / prior.trajectory(levels[0])
+    unit = np.eye(OWN_NOISE + steps)
+    mean = prior.mean * unit[MEAN]
+
+    def denoised(state: np.ndarray, sigma: float) -> np.ndarray:
+        return mean + prior.slope(sigma) * (state - mean) + prior.bias(sigma) * unit[BIAS]
+
+    state = exact = prior.trajectory(levels[0]) * unit[START]
     outputs: list[np.ndarray] = []
     table = np.zeros((steps, 1 + min(DEPTH, steps)))
     for step in range(steps):
         sigma, next_sigma = levels[step : step + 2]
-        off_course = (state - mean - course * prior.trajectory(sigma))[:, :1]
-        noise = prior.output_noise(sigma, spacings[max(step - 1, 0)], off_course) * unit[2 + step]
-        outputs = [mean + prior.slope(sigma) * (state - mean) + noise, *outputs[: DEPTH - 1]]
-        importance = prior.importance.copy()
-        if next_sigma:
-            target = mean + course * prior.trajectory(next_sigma)
-        else:
-            target = mean + course * prior.trajectory(lowest) * prior.slope(lowest)
-            importance[-1] = 1e3
-        weights = _fit(np.stack([state, *outputs]), target, importance, next_sigma / sigma)
-        table[step, : len(weights)] = weights
-        state = np.tensordot(weights, [state, *outputs], 1)
+        outputs = [denoised(state, sigma), *outputs[: DEPTH - 1]]
+        off_course = (state - exact)[:, START, None]
+        outputs[0][:, OWN_NOISE + step] = prior.output_noise(sigma, spacings[max(step - 1, 0)], off_course)
+
+        course = (exact - mean) / prior.trajectory(sigma)
+        course[:, BIAS] += prior.drift(sigma, next_sigma or lowest)
+        exact, importance = mean + course * prior.trajectory(next_sigma or lowest), prior.importance.copy()
+        if next_sigma == 0:
+            exact, importance[-1] = denoised(exact, lowest), 1e3
+        terms = np.stack([state, *outputs])
+        weights = table[step, : len(terms)] = _fit(terms, exact, importance, next_sigma / sigma)
+        state = np.tensordot(weights, terms, 1)
     return TablePlan.sequential(sigmas, table[:, 0], table[:, 1:], DENOISED)
 
 

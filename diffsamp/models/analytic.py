@@ -10,12 +10,13 @@ from torch import Tensor
 from diffsamp.models.base import Model
 from diffsamp.models.conditioning import Conditioning
 from diffsamp.schedules import EDMSchedule, NoiseSchedule
-from diffsamp_kernels.mixture import mixture_estimates
+from diffsamp_kernels.mixture import Components, mixture_estimate
 
 
 def _numbers(name: str, values: Any) -> Tensor:
-    tensor = torch.as_tensor(values, dtype=torch.float64, device="cpu").detach().clone()
-    if not tensor.numel() or not tensor.isfinite().all():
+    # A data set is gigabytes, so it is copied once and checked without temporaries.
+    tensor = torch.asarray(values, dtype=torch.float64, device="cpu", copy=True, requires_grad=False)
+    if not tensor.numel() or not all(end.isfinite() for end in tensor.aminmax()):
         raise ValueError(f"{name} must be finite and not empty")
     return tensor
 
@@ -25,7 +26,10 @@ def _default_schedule(mean_square: float, variances: Tensor) -> NoiseSchedule:
     scale = math.sqrt(mean_square) or 1.0
     positive = variances[variances > 0]
     finest = math.sqrt(positive.min()) if len(positive) else scale
-    return EDMSchedule(min(max(0.02 * finest, 1e-5 * scale), 2e-3 * scale), 400 * scale, scale, bounded=False)
+    lowest = min(max(0.02 * finest, 1e-5 * scale), 2e-3 * scale)
+    schedule = EDMSchedule(lowest, 400 * scale, scale, bounded=False)
+    schedule.fineness = lowest / (2e-3 * scale)
+    return schedule
 
 
 class Analytic(Model):
@@ -38,14 +42,18 @@ class Analytic(Model):
     def __init__(self, schedule: NoiseSchedule, shape: torch.Size, parameters: tuple[Tensor, ...]):
         super().__init__(schedule, "sample")
         self.shape = tuple(shape)
-        self._parameters = {(torch.device("cpu"), torch.float64): parameters}
+        self._exact = parameters
+        self._copies: dict[tuple[torch.device, torch.dtype], Any] = {}
 
-    def _parameters_like(self, x: Tensor) -> tuple[Tensor, ...]:
+    def _copy_like(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(part.to(x.dtype).to(x.device, non_blocking=True) for part in self._exact)
+
+    def _parameters_like(self, x: Tensor) -> Any:
         key = x.device, x.dtype
-        if key not in self._parameters:
-            exact = self._parameters[torch.device("cpu"), torch.float64]
-            self._parameters[key] = tuple(part.to(x.dtype).to(x.device, non_blocking=True) for part in exact)
-        return self._parameters[key]
+        if key not in self._copies:
+            with torch.inference_mode(False):  # a later call may be differentiated
+                self._copies[key] = self._copy_like(x)
+        return self._copies[key]
 
     @abstractmethod
     def _flat_estimate(self, x: Tensor, sigma: Tensor, score: bool) -> Tensor:
@@ -139,9 +147,13 @@ class GaussianMixture(Analytic):
             raise ValueError("variances must not be negative")
         self.variances = self.variances.expand(count).contiguous()
         flat = self.means.flatten(1)
-        mean_square = float(self.weights @ (flat.square().mean(1) + self.variances))
+        mean_square = float(self.weights @ (flat.norm(dim=1).square() / flat.shape[1] + self.variances))
         schedule = schedule or _default_schedule(mean_square, self.variances)
-        super().__init__(schedule, self.means.shape[1:], (self.weights.log(), flat, self.variances))
+        super().__init__(schedule, self.means.shape[1:], (self.weights, flat, self.variances))
+
+    def _copy_like(self, x: Tensor) -> Components:
+        weights, means, variances = self._exact
+        return Components.of(weights, means, variances, x)
 
     def _flat_estimate(self, x: Tensor, sigma: Tensor, score: bool) -> Tensor:
-        return mixture_estimates(x, sigma, *self._parameters_like(x))[score]
+        return mixture_estimate(x, sigma, self._parameters_like(x), score)
