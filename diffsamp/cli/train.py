@@ -23,8 +23,8 @@ def train(
     optimizer: Annotated[str | None, typer.Option(help="adamw (the default), sgd or msgd.")] = None,
     m: Annotated[float | None, typer.Option(help="M-SGD: add the gradient noise of this batch size.")] = None,
     steps: Annotated[int | None, typer.Option(help="In all: 4,000 for vectors, 20,000 for images.")] = None,
-    batch: Annotated[int | None, typer.Option(help="By default 256 vectors or 64 images.")] = None,
-    lr: Annotated[float | None, typer.Option(help="By default 0.003, 0.001 for images, 0.1 for SGD.")] = None,
+    batch: Annotated[int | None, typer.Option(help="By default it follows the data's shape.")] = None,
+    lr: Annotated[float | None, typer.Option(help="By default 0.002; images 0.001, SGD 0.03.")] = None,
     ema: Annotated[
         float | None, typer.Option(help="Decay of the weights' average; 0.999 by default.")
     ] = None,

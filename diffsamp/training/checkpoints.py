@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from diffsamp.files import replacing
@@ -22,7 +22,7 @@ from diffsamp.training.settings import Record, Settings
 
 VERSION = 1
 Part = Literal["model", "resume"]  # the averaged weights; the raw ones with the optimizer's state
-TENSOR_FILE = re.compile(r"diffsamp-(model|resume)-\d+\.safetensors")
+TENSOR_FILE = re.compile(r"(diffsamp-(model|resume)-\d+|\.\w+\.partial)\.safetensors")
 
 
 class Manifest(Record):
@@ -56,7 +56,8 @@ def read_tensors(folder: Path, manifest: Manifest, part: Part) -> dict[str, Tens
 def write(folder: Path, manifest: Manifest, parts: Mapping[Part, Mapping[str, Tensor]]) -> None:
     for part, tensors in parts.items():
         with _replacing_durably(folder / manifest.file(part)) as temporary:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, temporary)
+            # `save_file` would make the file readable by its owner alone.
+            temporary.write_bytes(save({name: tensor.contiguous() for name, tensor in tensors.items()}))
     with _replacing_durably(folder / TRAINED_MANIFEST) as temporary:
         temporary.write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
     for path in folder.iterdir():

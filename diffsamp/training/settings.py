@@ -2,15 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
+
+from diffsamp import plan_files
 
 # The others decide what the stored weights and optimizer state mean.
 ADJUSTABLE = ("steps", "batch", "lr", "ema", "precision")
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class Record(plan_files.Record):
     @classmethod
     def checked(cls, values: dict[str, Any], source: str) -> Self:
         try:
@@ -38,12 +38,14 @@ class Settings(Record):
     @classmethod
     def for_shape(cls, shape: tuple[int, ...], chosen: dict[str, Any]) -> Self:
         """The `chosen` settings, and for the rest what suits samples of this shape."""
-        if len(shape) == 1:
-            defaults = {"steps": 4000, "batch": 256, "lr": 3e-3, "width": 128 if shape[0] <= 64 else 512}
-        else:
+        if len(shape) > 1:
             defaults = {"steps": 20_000, "batch": 64, "lr": 1e-3, "width": 64}
+        elif shape[0] > 8:
+            defaults = {"steps": 4000, "batch": 256, "lr": 2e-3, "width": 256}
+        else:
+            defaults = {"steps": 4000, "batch": 1024, "lr": 2e-3, "width": 64}
         if chosen.get("optimizer") in ("sgd", "msgd"):
-            defaults["lr"] = 0.1
+            defaults["lr"] = 0.03
         settings = cls.checked(defaults | chosen, "bad setting")
         if settings.optimizer == "msgd" and settings.m is None:
             raise ValueError("the msgd optimizer needs m, the batch size whose gradient noise it imitates")

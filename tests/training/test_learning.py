@@ -28,7 +28,9 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def labelled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("labelled")
-    train(from_array(POINTS, np.array(["left", "right", "top"])[MODES]), folder, steps=500, width=32)
+    train(
+        from_array(POINTS, np.array(["left", "right", "top"])[MODES]), folder, steps=600, batch=256, width=32
+    )
     return folder
 
 
@@ -55,7 +57,7 @@ def test_the_target_is_what_the_sampler_takes_it_for(objective):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_mode_weights_come_back_in_the_units_of_the_data(objective):
     np.savetxt("points.csv", POINTS, delimiter=",")
-    assert run(f"train points.csv --steps 800 --width 32 --objective {objective}") == 0
+    assert run(f"train points.csv --steps 1000 --batch 256 --width 32 --objective {objective}") == 0
     assert run("sample model --count 4000 --out a.npy") == 0
     modes, distances = nearest(np.load("a.npy"))
     np.testing.assert_allclose(np.bincount(modes) / 4000, WEIGHTS, atol=0.04)
