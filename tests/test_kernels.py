@@ -51,6 +51,9 @@ def test_kernel_equals_its_twin(depth, nodes, count, size, rows, index, dtype):
     band = None if rows in (1, count) else torch.arange(size, device=DEVICE).int() % rows
     row[..., twin.ROUND] = index
     row[..., twin.NOISE].abs_()
+    if band is not None:
+        for column in (twin.FROM_INPUT, twin.FROM_OUTPUT, twin.NOISE):
+            row[:, 1:, column] = row[:, :1, column]
     history = ds.randn((depth, nodes, count, size), 2, device=DEVICE).contiguous()
     history[index + 1 :] = torch.nan  # slots that no round has filled must not be read
     expected_history = history.clone()

@@ -15,14 +15,18 @@ Evaluate = Callable[[Tensor, Tensor, Conditioning], Tensor]  # inputs and times,
 
 def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Do `work` once, which also warms it up, and return a function that replays it."""
-    with torch.cuda.device(device):
+    # Capture changes generator state in place, which fails later if that was made in inference mode.
+    # Weights that the caller's autocast has cached would not outlive it.
+    uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+    with torch.cuda.device(device), torch.inference_mode(False), torch.no_grad(), uncached:
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             work()
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=side):
+        # Other threads, such as NCCL's watchdog or a data loader's, may go on using CUDA.
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
             work()
     return graph.replay
 
@@ -44,6 +48,7 @@ def graph_key(run: Stepper, conditioning: Conditioning) -> Hashable:
         bool(run.plan.noisy),
         run.plan.bands,
         layout,
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
     )
 
 
@@ -55,7 +60,7 @@ class RoundGraph:
             self.history = torch.empty_like(run.history)
             self.state = torch.empty_like(self.history[0])
             self.input = self.state.to(run.input_dtype)
-            self.row = torch.empty_like(run.row)
+            self.row = run.row.new_empty(run.row.shape)
             self.keys = torch.empty_like(run.keys) if run.plan.noisy and run.keys is not None else None
             self.conditioning = map_tensors(torch.empty_like, conditioning)
         self.bands = run.binding.bands

@@ -58,6 +58,7 @@ class Window(Run):
         self._positions = np.zeros(len(start), dtype=np.int64)
         self._evaluations = np.zeros(len(start), dtype=np.int64)
         self._sweeps_here = 0
+        self._by_age = self.binding.age_lookup(self.keys)
         self._load_window()
 
         first = start.reshape(len(start), -1).to(self.binding.dtype)
@@ -81,7 +82,7 @@ class Window(Run):
         )
         self._live = self._index < stop
         together = (positions == positions[0]).all()
-        block = self.binding.by_age(self._index[:, : 1 if together else None].clip(max=last), self.keys)
+        block = self._by_age(self._index[:, : 1 if together else None].clip(max=last))
         rows = block.rows[:, 0].unflatten(1, (block.sigma.shape[2], -1))
         self._band_rows = rows.expand(-1, len(positions), -1, -1)
         self._rows = self._band_rows[:, :, 0]

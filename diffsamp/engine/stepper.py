@@ -12,7 +12,7 @@ from diffsamp.schedules import NoiseSchedule
 
 # Coefficients are made a block at a time, so that memory does not grow with the step count.
 BLOCK_ROUNDS = 128
-BLOCK_ROWS = 2**16
+CPU_BLOCK_ROWS, DEVICE_BLOCK_ROWS = 2**16, 2**20  # a CPU wants them in cache, a GPU wants few launches
 
 
 class Stepper(Run):
@@ -33,9 +33,8 @@ class Stepper(Run):
         dtype = self.binding.dtype
         self.input_dtype = input_dtype or dtype
         self._flat = plan.processors, len(start), math.prod(start.shape[1:])
-        self._block_size = (
-            max(1, min(BLOCK_ROUNDS, BLOCK_ROWS // len(start))) if plan.per_sample else BLOCK_ROUNDS
-        )
+        rows = CPU_BLOCK_ROWS if start.is_cpu else DEVICE_BLOCK_ROWS
+        self._block_size = max(1, min(BLOCK_ROUNDS, rows // len(start))) if plan.per_sample else BLOCK_ROUNDS
         self._load_block()
         flat = start.reshape(1, *self._flat[1:]).to(dtype)
         self.state = flat.expand(self._flat) if scaled else flat * self._block.start_scale[0, ..., None]

@@ -5,6 +5,9 @@ log(σ + floor) through the latest outputs is integrated exactly over a cell; th
 node adds only what that extrapolation missed.
 """
 
+from functools import reduce
+from operator import add
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -52,7 +55,7 @@ class MidpointPlan(SegmentedPlan):
         older = _Polynomial(offsets, known, gap, 1)
         # The input held the older polynomial's guess for the top of this cell: replace it.
         weights = self._integral(newer, start, reached, sigma) - self._integral(older, start, sigma, sigma)
-        if self.end == 0:  # the run ends with the estimate of the data at the lowest level
+        if self.end == 0 and index.max() == self.rounds - 1:  # end with the estimate of the data
             last_step = -reached / (1 + self.pivot * reached)
             weights = weights + final * newer.mean([self._log_ratio(reached, sigma)], [last_step])
 
@@ -75,12 +78,13 @@ class MidpointPlan(SegmentedPlan):
         length = (low - high) / ((1 + self.pivot * high) * (1 + self.pivot * low))
         first, last = self._log_ratio(high, origin), self._log_ratio(low, origin)
         points = [torch.lerp(first, last, node) for node in GAUSS_NODES]
-        levels = [(origin.clamp(max=self.ceiling) + self.floor) * point.exp() for point in points]
+        base = origin.clamp(max=self.ceiling) + self.floor
+        levels = [base * point.exp() for point in points]
         masses = [
-            w * level / (1 + self.pivot * (level - self.floor)) ** 2
+            w * level / (level + (1 / self.pivot - self.floor)) ** 2  # up to a factor, which cancels
             for w, level in zip(GAUSS_WEIGHTS, levels, strict=True)
         ]
-        scale = length / sum(masses)
+        scale = length / reduce(add, masses)
         return polynomial.mean(points, [scale * mass for mass in masses])
 
 
@@ -92,22 +96,22 @@ class _Polynomial:
         self.offsets = offsets[first : first + points]
         unit = torch.eye(len(offsets), dtype=gap.dtype, device=gap.device)[..., None, None]
         table = list(unit[first : first + points])
-        self.terms = [table[0]]
+        self.terms, damping = [table[0]], gap.square().square() + 1e-30
         for degree in range(1, points):
             spans = (a - b for a, b in zip(self.offsets, self.offsets[degree:], strict=False))
             # Random nodes can be arbitrarily close, and snapped ones equal.
             table = [
-                (a - b) * (span**3 / (span**4 + gap**4 + 1e-30))
+                (a - b) * ((cube := span**3) / damping.addcmul(cube, span))
                 for a, b, span in zip(table, table[1:], spans, strict=False)
             ]
             self.terms.append(table[0] * known[first + degree])
 
     def mean(self, points: list[Tensor], masses: list[Tensor]) -> Tensor:
         """Σ mass·polynomial(point)."""
-        total = self.terms[0] * sum(masses)
+        total = self.terms[0] * reduce(add, masses)
         for term, offset in zip(self.terms[1:], self.offsets, strict=False):
             masses = [mass * (point - offset) for mass, point in zip(masses, points, strict=True)]
-            total = total + term * sum(masses)
+            total.addcmul_(term, reduce(add, masses))
         return total
 
 

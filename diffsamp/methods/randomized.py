@@ -24,8 +24,13 @@ def draw_levels(high: Tensor, low: Tensor, keys: Tensor, cells: Tensor) -> Tenso
 class Lookup:
     """Brings entries of a plan's host tables to where one batch's weights are computed."""
 
-    def __init__(self, plan: "SegmentedPlan", keys: Tensor, dtype: torch.dtype):
+    def __init__(self, plan: "SegmentedPlan", index: np.ndarray, keys: Tensor, dtype: torch.dtype):
         self.plan, self.keys, self.dtype = plan, keys, dtype
+        self._nodes: Tensor | None = None
+        if index.shape[1] == 1:  # neighbouring rounds share nodes, which are then drawn only once
+            near = plan.cell[index] + np.arange(1 - plan.depth, 2)
+            self._cells = np.union1d(near, plan.next_cell[index])
+            self._nodes = self.node(self._cells[:, None])
 
     def __call__(self, values: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(values))
@@ -38,6 +43,9 @@ class Lookup:
 
     def node(self, cells: np.ndarray) -> Tensor:
         """Each sample's node in each cell, as the model will see it."""
+        if self._nodes is not None:
+            places = self(np.searchsorted(self._cells, cells.ravel()))
+            return self._nodes.index_select(0, places).view(*cells.shape[:-1], -1)
         cells = cells.clip(0, len(self.plan.edges) - 2)
         return self.plan.schedule.snap(
             draw_levels(self.edge(cells), self.edge(cells + 1), self.keys, self(cells))
@@ -76,7 +84,7 @@ class SegmentedPlan(Plan):
             keys, dtype = self.run_key, torch.float64
         if keys is None:
             raise ValueError("this plan draws a schedule for each sample, so it needs their keys")
-        sigma, next_sigma, carry, weights, noise = self._rounds(index, Lookup(self, keys, dtype))
+        sigma, next_sigma, carry, weights, noise = self._rounds(index, Lookup(self, index, keys, dtype))
         columns = (part[..., None] for part in (sigma, next_sigma, carry, weights[:, :, None], noise))
         return Rounds(*columns)
 

@@ -6,7 +6,8 @@ With P nodes a round, B samples, E elements a sample and K rounds of history:
     x_next[p] = carry[p]·x[0] + Σ weights[p, k·P + q]·history[k, q] + noise[p]·z(key, round)
 
 `row` holds those numbers, shaped (P, B or 1, WEIGHTS + K·P), in the columns below. With
-`band`, an index for each element, its second dimension counts bands and not samples.
+`band`, an index for each element, its second dimension counts bands and not samples, and
+only the carry and the weights may differ along it.
 """
 
 import torch
@@ -32,13 +33,19 @@ def advance(
     """
     depth, nodes, _, size = history.shape
     filled = min(index + 1, depth) * nodes
-    used = row[..., : WEIGHTS + filled]
-    columns = used.permute(2, 0, 1)[..., None] if band is None else used.permute(2, 0, 1)[:, :, None, band]
-    _, from_input, from_output, carry, noise, _, *weights = columns.unbind()
-    torch.mul(x, from_input, out=history[index % depth]).addcmul_(output, from_output)
-    result = x[:1] * carry
-    for term, weight in zip(history.flatten(0, 1).unbind(), weights, strict=False):
-        result.addcmul_(term, weight)
+    columns = row.permute(2, 0, 1)[: WEIGHTS + filled, ..., None]
+    if band is not None:  # only the carry and the weights differ from band to band
+        columns, by_band = columns[:, :, :1], columns[:, :, None, :, 0]
+        band = band.long().expand(nodes, 1, size)
+    numbers = columns.unbind()
+
+    def weight(column: int) -> Tensor:
+        return numbers[column] if band is None else by_band[column].gather(2, band)
+
+    torch.mul(x, numbers[FROM_INPUT], out=history[index % depth]).addcmul_(output, numbers[FROM_OUTPUT])
+    result = x[:1] * weight(CARRY)
+    for column, term in enumerate(history.flatten(0, 1)[:filled].unbind(), WEIGHTS):
+        result.addcmul_(term, weight(column))
     if keys is not None:
-        result.addcmul_(normal(split(keys, index), size), noise)
+        result.addcmul_(normal(split(keys, index), size), numbers[NOISE])
     return result

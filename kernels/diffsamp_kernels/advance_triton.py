@@ -98,9 +98,11 @@ def advance_kernel(
     for node in range(NODES):
         numbers = own + node * node_stride
         total = tl.load(numbers + CARRY) * anchor + tl.load(numbers + WEIGHTS + newest) * first
-        for term in range(tl.minimum(index + 1, DEPTH) * NODES):
-            if term != newest:
-                total += tl.load(numbers + WEIGHTS + term) * tl.load(history + term * plane + offsets, inside)
+        # Masks in place of branches, so that several loads are in flight at once.
+        for term in tl.range(DEPTH * NODES, loop_unroll_factor=4):
+            readers = tl.where((term != newest) & (term // NODES <= index), count, 0)
+            older = tl.load(history + term * plane + offsets, inside & (samples < readers), other=0.0)
+            total += tl.load(numbers + WEIGHTS + term) * older
         if NOISY:
             spread = tl.load(numbers + NOISE)
             if tl.max(spread) > 0:
@@ -130,7 +132,7 @@ def advance(
             x.contiguous(),
             output.contiguous(),
             history,
-            row,
+            row.contiguous(),
             row if keys is None else keys,
             row if band is None else band,
             result,

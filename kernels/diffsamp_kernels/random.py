@@ -34,7 +34,7 @@ def split(keys: Tensor, counters: Tensor | int) -> Tensor:
 
 def uniform(keys: Tensor, counters: Tensor | int) -> Tensor:
     """float32 draws strictly inside (0, 1)."""
-    return (split(keys, counters) & (2**23 - 1)).float().add_(0.5).mul_(2.0**-23)
+    return split(keys, counters).bitwise_and_(2**23 - 1).float().add_(0.5).mul_(2.0**-23)
 
 
 def normal(keys: Tensor, size: int) -> Tensor:

@@ -1,0 +1,96 @@
+"""A mixture's denoiser or score as one Triton kernel, for samples small enough to stay in registers.
+
+Distances come from differences, which do not cancel at small σ.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diffsamp_kernels.mixture import Components
+
+TILE = 2048  # samples × components × elements
+FEWEST_SAMPLES = 4  # that share each load of the means
+
+
+@triton.jit
+def mixture_kernel(
+    x: tl.tensor,
+    sigma: tl.tensor,
+    log_weights: tl.tensor,
+    means: tl.tensor,
+    variances: tl.tensor,
+    result: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    TOTAL: tl.constexpr,
+    SHARED: tl.constexpr,
+    SCORE: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    COMPONENTS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+) -> None:
+    samples = tl.program_id(0).to(tl.int64) * SAMPLES + tl.arange(0, SAMPLES)
+    elements = tl.arange(0, ELEMENTS)[None, :]
+    offsets = samples[:, None] * size + elements
+    inside = (samples[:, None] < count) & (elements < size)
+    points = tl.load(x + offsets, inside, other=0.0)
+    level = tl.load(sigma + samples, samples < count, other=1.0)[:, None]
+
+    peak = tl.full((SAMPLES,), -3e38, tl.float32)  # finite, since a whole tile may have no weight
+    mass = tl.zeros((SAMPLES,), tl.float32)
+    total = tl.zeros((SAMPLES, ELEMENTS), tl.float32)
+    for first in range(0, TOTAL, COMPONENTS):
+        which = first + tl.arange(0, COMPONENTS)
+        exists = which < TOTAL
+        places = which[:, None].to(tl.int64) * size + elements
+        centres = tl.load(means + places, exists[:, None] & (elements < size), other=0.0)[None, :, :]
+        variance = tl.load(variances + (which * 0 if SHARED else which), exists, other=1.0)[None, :]
+        spread = variance + level * level
+        away = points[:, None, :] - centres
+        logits = tl.load(log_weights + which, exists, other=float("-inf"))[None, :]
+        logits = logits - 0.5 * tl.sum(away * away, 2) / spread
+        if not SHARED:
+            logits -= 0.5 * size * tl.log(spread)
+        higher = tl.maximum(peak, tl.max(logits, 1))
+        fade, posterior = tl.exp(peak - higher), tl.exp(logits - higher[:, None])
+        if SCORE:
+            terms = (-posterior / spread)[:, :, None] * away
+        else:
+            terms = posterior[:, :, None] * (centres + (variance / spread)[:, :, None] * away)
+        peak = higher
+        mass = mass * fade + tl.sum(posterior, 1)
+        total = total * fade[:, None] + tl.sum(terms, 1)
+    tl.store(result + offsets, total / mass[:, None], inside)
+
+
+def tile_shape(total: int, size: int) -> dict[str, int]:
+    elements = triton.next_power_of_2(size)
+    components = min(triton.next_power_of_2(total), TILE // (FEWEST_SAMPLES * elements))
+    return {
+        "SAMPLES": min(64, TILE // (components * elements)),
+        "COMPONENTS": components,
+        "ELEMENTS": elements,
+    }
+
+
+def fused_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
+    (count, size), total = x.shape, len(components.means)
+    result, tile = x.new_empty(x.shape), tile_shape(total, size)
+    with torch.cuda.device_of(x):
+        mixture_kernel[(triton.cdiv(count, tile["SAMPLES"]),)](
+            x.contiguous(),
+            sigma.contiguous(),
+            components.log_weights,
+            components.means,
+            components.variances,
+            result,
+            count,
+            size,
+            TOTAL=total,
+            SHARED=len(components.variances) == 1,
+            SCORE=score,
+            **tile,
+        )
+    return result
