@@ -112,7 +112,7 @@ def test_a_folder_of_pictures_is_learnt_by_class():
         Image.new("RGB", (9, 7), colour).save(f"data/{name}/a.png")
     assert run("train data --size 3 --width 32 --batch 16 --lr 0.005 --steps 200") == 0
     assert run("sample model --count 2 --steps 5 --out pictures") == 0
-    for path, colour in zip(sorted(Path("pictures").iterdir()), colours.values(), strict=True):
+    for path, colour in zip(sorted(Path("pictures").glob("*.png")), colours.values(), strict=True):
         pixels = np.array(Image.open(path))
         assert pixels.shape == (3, 3, 3)
         np.testing.assert_allclose(pixels.mean((0, 1)), colour, atol=30)
