@@ -2,9 +2,9 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -133,9 +133,9 @@ class Search:
         times: list[list[float]] = [[] for _ in contenders]
         while times and (len(times[0]) < turns or max(map(sum, times)) < CHEAP):
             for settings, seconds in zip(contenders, times, strict=True):
-                started = time.perf_counter()
+                started = perf_counter()
                 sample(model, count=count, seed=0, device=self.device, **settings)
-                seconds.append(time.perf_counter() - started)
+                seconds.append(perf_counter() - started)
         return [*map(statistics.median, times)]
 
 

@@ -83,16 +83,9 @@ def diagnose(
         panels.insert(0, _smoothness_panel(estimate))
     if best is not None:
         # Given only its steps and processors, `sample` takes a shipped plan.
-        options = [("plan", own.get(best.name)), ("method", None if best.name in plans else best.name)]
-        options += [
-            ("steps", best.steps),
-            ("processors", best.processors),
-            ("count", count),
-            ("device", device),
-        ]
-        command = _sample_command(
-            model, [*options, ("guidance", guidance), *(("label", name) for name in label or ())]
-        )
+        chosen = {"plan": own.get(best.name)} if best.name in plans else {"method": best.name}
+        job = {"count": count, "device": device, "label": label, "guidance": guidance}
+        command = _sample_command(model, **chosen, steps=best.steps, processors=best.processors, **job)
     machine = describe_machine(torch.device(device or testbed.noise.device))
     facts = {"model": model, "error": error, "seed": seed, "test_count": test_count, "timed_count": timed}
     write_chart(
@@ -107,8 +100,8 @@ def diagnose(
     if best is None:
         nearest = min(search.trials, key=lambda trial: trial.excess)
         raise ValueError(
-            f"nothing reached an error of {error:g} in the {search.most_steps} steps that the converged samples "
-            f"can judge; the nearest was {_describe(nearest)}"
+            f"nothing reached an error of {error:g} in the {search.most_steps} steps that can be judged; "
+            f"the nearest was {_describe(nearest)}"
         )
     print(f"\nSeconds for {timed:,} samples on {machine['hardware']}:")
     for trial in search.trials:
@@ -128,9 +121,12 @@ def _print_trial(trial: Trial) -> None:
     print("  enough " if trial.excess <= 1 else "  short  ", _describe(trial), flush=True)
 
 
-def _sample_command(model: str, options: list[tuple[str, object]]) -> str:
-    words = [word for name, value in options if value is not None for word in (f"--{name}", str(value))]
-    return shlex.join(["diffsamp", "sample", f"./{model}" if model.startswith("-") else model, *words])
+def _sample_command(model: str, **options: object) -> str:
+    words = ["diffsamp", "sample", f"./{model}" if model.startswith("-") else model]
+    for name, given in options.items():
+        for value in given if isinstance(given, list) else [given]:
+            words += [] if value is None else [f"--{name}", str(value)]
+    return shlex.join(words)
 
 
 def _smoothness_panel(estimate: LipschitzEstimate) -> Panel:
@@ -147,6 +143,7 @@ def _error_panel(search: Search) -> Panel:
         curves[name + (", parallel" if trial.processors > 1 else "")].append((trial.rounds, trial.error))
     panel = Panel("Distance from the converged samples", "rounds", "error")
     for name, points in curves.items():
-        panel.add(name, *zip(*sorted(points), strict=True), style=".-" if name in search.methods else "s")
+        x, y = zip(*sorted(points), strict=True)
+        panel.add(name, x, y, ".-" if name in search.methods else "s")
     rounds = [trial.rounds for trial in search.trials]
     return panel.add("asked for", [min(rounds), max(rounds)], [search.error] * 2, "k--")

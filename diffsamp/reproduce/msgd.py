@@ -60,7 +60,7 @@ class CentralLimit(Experiment):
             verdicts.append(
                 Verdict(
                     f"The {law} law's noise is normal {'as m grows' if law in NON_NEGATIVE else 'at any m'}",
-                    f"distance {distances[0]:.3f} at m = {self.m[0]}, {distances[-1]:.3f} at m = {self.m[-1]}",
+                    "distance " + ", ".join(f"{distances[end]:.3f} at m = {self.m[end]}" for end in (0, -1)),
                     distances[-1] < distances[0] / 2
                     if law in NON_NEGATIVE
                     else max(distances) < 0.01 + noise,

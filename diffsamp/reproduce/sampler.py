@@ -1,6 +1,7 @@
 """The verbatim sampler on Jiao & Li's Gaussians, where the output's distribution is known exactly."""
 
 import warnings
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -58,18 +59,19 @@ class _Sweeps:
     """Parallel runs of one schedule, beside its sequential run on the same noise."""
 
     def __init__(self, target: Gaussian, plan: Plan, count: int, seed: int):
-        self.target, self.settings = target, {"plan": plan, "count": count, "seed": seed}
+        self.sample = partial(sample, target, plan=plan, count=count, seed=seed)
         self.exact, self.wanted = exact_variances(plan, target)
         self.sequential = self._run()[1]
 
     def _run(self, **parallel: Any) -> tuple[int, Tensor]:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            result = sample(self.target, **self.settings, **parallel)
+            result = self.sample(**parallel)
         return result.rounds, result.samples.cpu().double().square().sum(0)
 
     def __call__(self, **parallel: Any) -> tuple[int, float]:
-        """Rounds, and KL over the sequential KL. A ratio of variances on shared noise has little sampling error."""
+        """Rounds, and KL over the sequential KL."""
         rounds, energy = self._run(**parallel)
+        # On shared noise, a ratio of variances has far less sampling error than either has.
         kl = gaussian_kl(self.wanted, self.exact * energy / self.sequential)
         return rounds, float(kl / gaussian_kl(self.wanted, self.exact))
 

@@ -5,10 +5,10 @@ import torch
 
 from diffsamp.models.analytic import GaussianMixture
 from diffsamp.reproduce.experiment import Experiment, Finding, Positive, Size, Sweep, Verdict, span
-from diffsamp.theory import estimate_lipschitz, jacobian_norm
+from diffsamp.theory import LipschitzEstimate, estimate_lipschitz, jacobian_norm
 from diffsamp.theory.charts import Panel
 
-TYPICAL, MIDWAY = "at typical points (0.99 quantile)", "midway between the modes"
+ITERATIONS = 3  # τ∇s has only two distinct eigenvalues
 
 
 def two_modes(d: int, variance: float) -> GaussianMixture:
@@ -23,41 +23,43 @@ class Example2(Experiment):
     variance: Positive
     samples: Size
 
-    def _measure(self, d: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Levels, with σ = 1 among them; L at each; and the norm midway."""
-        model, sigmas = two_modes(d, self.variance), 2.0 ** np.arange(8, -7, -0.5)
-        typical = estimate_lipschitz(
-            model, count=self.samples, levels=sigmas.tolist(), seed=self.seed, iterations=3
+    def _typical(self, d: int) -> LipschitzEstimate:
+        return estimate_lipschitz(
+            two_modes(d, self.variance), count=self.samples, seed=self.seed, iterations=ITERATIONS
         )
-        midway = [jacobian_norm(model, torch.zeros(1, d), sigma, iterations=3).item() for sigma in sigmas]
-        return sigmas, typical.per_level.numpy(), np.array(midway)
+
+    def _midway(self, d: int, sigma: float) -> float:
+        return jacobian_norm(
+            two_modes(d, self.variance), torch.zeros(1, d), sigma, iterations=ITERATIONS
+        ).item()
 
     def run(self) -> Finding:
-        runs = {d: self._measure(d) for d in sorted({self.d, *self.other_d})}
-        sigmas, typical, midway = runs[self.d]
-        low, tau = sigmas < 1, sigmas**2 / (1 + sigmas**2)
-        bound = (tau * self.d / (4 * (tau + self.variance) ** 2))[low]
-        values, at_one = np.array([(L.max(), norms[sigmas == 1][0]) for _, L, norms in runs.values()]).T
+        sizes = sorted({self.d, *self.other_d})
+        estimates = {d: self._typical(d) for d in sizes}
+        typical, values = estimates[self.d], [estimate.value for estimate in estimates.values()]
+        sigmas = np.geomspace(1, 0.01, 9)
+        midway, tau = np.array([self._midway(self.d, sigma) for sigma in sigmas]), sigmas**2 / (1 + sigmas**2)
+        bound = tau * self.d / (4 * (tau + self.variance) ** 2)
         panels = [
             Panel(f"Modes at ±(1, …, 1), d = {self.d}", "σ", "‖τ∇s‖")
-            .add(TYPICAL, sigmas, typical)
-            .add(MIDWAY, sigmas[midway > 1], midway[midway > 1])
-            .add("the paper's lower bound", sigmas[low], bound, "k--"),
+            .add("typical points", typical.sigmas, typical.per_level)
+            .add("midway", sigmas, midway)
+            .add("the paper's lower bound", sigmas, bound, "k--"),
             Panel("Against dimension", "d", "‖τ∇s‖")
-            .add("L", runs, values)
-            .add(f"{MIDWAY}, σ = 1", runs, at_one),
+            .add("L", sizes, values)
+            .add("midway, σ = 1", sizes, [self._midway(d, 1) for d in sizes]),
         ]
         verdicts = [
             Verdict(
                 "L is at most of the order of log(H(T + d))",
-                f"L = {typical.max():.2g} at d = {self.d}; {span(values)} for d = {span([*runs], 'd')}",
-                bool((values < 2 * np.log(2 * (1 + np.array([*runs])))).all()),
+                f"L = {typical.value:.2g} at d = {self.d}; {span(values)} for d = {span(sizes, 'd')}",
+                all(estimate.value < 2 * np.log(2 * (1 + d)) for d, estimate in estimates.items()),
             ),
             Verdict(
                 "The uniform constant is at least τ‖μ‖²/(4(τ + v)²) for τ < ½",
-                f"{midway[sigmas == 1][0]:.0f} at σ = 1 and {midway[-1]:.1e} at σ = {sigmas[-1]:.2g}; "
-                f"{span(midway[low] / bound)} times the bound",
-                bool((midway[low] >= bound).all()),
+                f"{midway[0]:.0f} at σ = 1 and {midway[-1]:.1e} at σ = {sigmas[-1]:.2g}; "
+                f"{span(midway / bound)} times the bound",
+                bool((midway >= bound).all()),
             ),
         ]
         return Finding(panels, verdicts)

@@ -16,10 +16,12 @@ from diffsamp.schedules import finite_top
 from diffsamp.seeds import randn
 from diffsamp.theory.jacobian import as_points, jacobian_norm
 
+REFINEMENTS = 2  # a mixture's peak is narrow, so the gaps on both sides of the highest value are halved
+
 
 @dataclass(frozen=True, repr=False)
 class LipschitzEstimate:
-    """An estimate from below: it sees a few levels, points and directions, and no neighbourhood of a point."""
+    """An estimate from below: it sees some levels, points and directions, and nothing around a point."""
 
     sigmas: Tensor  # (levels,)
     norms: Tensor  # (levels, count): ‖τ∇s‖ at each point
@@ -63,23 +65,33 @@ def estimate_lipschitz(
     Args:
         shape, count: as for `sample`. The points are the model's own samples, with fresh noise added.
         data: clean points in the model's scale, in place of those samples.
-        levels: values of σ, or how many to spread evenly in log σ over the model's range.
+        levels: values of σ, or how many to spread evenly in log σ over the model's range. Up to four
+            more are then added around the peak.
         iteration: `iterations`, `gradients` and `max_rows`; see `jacobian_norm`.
     """
     if check_positive("quantile", quantile) > 1:
         raise ValueError(f"quantile must be at most 1, got {quantile}")
-    sigmas = _levels(model, levels)
+    sigmas, refinements = _levels(model, levels), 0 if np.ndim(levels) else REFINEMENTS
     if data is None:
         data = sample(model, shape, count=count, seed=seed, max_rows=iteration.get("max_rows")).samples
     elif shape is not None or count is not None:
         raise ValueError("data already sets the shape and count")
-    data = as_points(model, data)
-    norms = []
-    for index, sigma in enumerate(tqdm(sigmas.tolist(), "Smoothness", leave=False, disable=not progress)):
-        # Later indices of the seed: the first ones made the samples, and start the iteration.
-        noise = randn(data.shape, seed, first=(index + 1) * len(data), device=data.device)
-        norms.append(jacobian_norm(model, data + sigma * noise, sigma, seed=seed, **iteration))
-    return LipschitzEstimate(sigmas, torch.stack(norms).cpu().double(), quantile)
+    points = as_points(model, data)
+    norms: dict[float, Tensor] = {}
+    for _ in range(1 + refinements):
+        for sigma in tqdm(
+            model.schedule.snap(sigmas).tolist(), "Smoothness", leave=False, disable=not progress
+        ):
+            # Later indices of the seed: the first ones made the samples, and start the iteration.
+            noise = randn(points.shape, seed, first=(len(norms) + 1) * len(points), device=points.device)
+            norms[sigma] = jacobian_norm(model, points + sigma * noise, sigma, seed=seed, **iteration)
+        done = sorted(norms, reverse=True) if refinements else list(norms)
+        table = torch.stack([norms[sigma] for sigma in done]).cpu().double()
+        estimate = LipschitzEstimate(table.new_tensor(done), table, quantile)
+        peak = int(estimate.per_level.argmax())
+        around = estimate.sigmas[max(peak - 1, 0) : peak + 2]
+        sigmas = (around[1:] * around[:-1]).sqrt()
+    return estimate
 
 
 def _levels(model: Model, levels: int | Sequence[float]) -> Tensor:
@@ -95,4 +107,4 @@ def _levels(model: Model, levels: int | Sequence[float]) -> Tensor:
             raise ValueError(
                 f"levels must be one or more values of σ in the model's range, {low:.4g} to {high:.4g}"
             )
-    return schedule.snap(torch.from_numpy(sigmas))
+    return torch.from_numpy(sigmas)
