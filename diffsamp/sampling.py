@@ -2,11 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,14 +16,18 @@ from tqdm.auto import tqdm
 from diffsamp.engine import Run, nodes_a_round, start_run
 from diffsamp.engine.driver import Driver
 from diffsamp.engine.run import require_finite
+from diffsamp.engine.widths import sweep_if_quicker
 from diffsamp.errors import ConvergenceWarning, ModelOutputError, check_integer, check_positive
 from diffsamp.methods import make_plan
 from diffsamp.models.base import Model, default_device
-from diffsamp.models.conditioning import check_rows, select
+from diffsamp.models.conditioning import Conditioning, check_rows, select
 from diffsamp.plans import Plan
 from diffsamp.seeds import resolve_seed, sample_keys, start_noise
 
 MOST_PROCESSORS = 4096  # a sweep solves a triangular system of this size for each sample
+CPU_SCHEDULES = 2**14  # a chunk's random schedules; more would not stay in a core's cache
+
+_measured: WeakKeyDictionary[Model, dict[Hashable, int]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Result:
     evaluations: int  # model evaluations of that sample; guidance's two count as one
     converged: bool  # False only if a fixed number of `sweeps` ended above the tolerance
     seed: int | None  # None if noise came without a seed
+    processors: int = 1  # noise levels in each model call
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,8 @@ class Sampler:
         steps: model calls of a sequential run (default 20).
         method: auto (the default), midpoint, paper, ddim, dpm++2m, unipc or ipndm.
         plan: a calibrated or stored plan, in place of `method` and `steps`.
-        processors: noise levels evaluated in one batched call.
+        processors: noise levels evaluated in one batched call. "auto" measures, once for each model and
+            kind of run, and stays sequential unless sweeps prove quicker.
         tolerance: how far, relative to its noise level, an input may still move when its node is
             settled. At 0 a parallel run equals the sequential one.
         sweeps: a fixed number of sweeps for each window, as in the paper, in place of `tolerance`.
@@ -66,6 +73,8 @@ class Sampler:
         options: for the method; see `make_plan`.
     """
 
+    group: "torch.distributed.ProcessGroup | None" = None  # ranks that share the rows of each model call
+
     def __init__(
         self,
         model: Model,
@@ -73,7 +82,7 @@ class Sampler:
         steps: int | None = None,
         method: str | None = None,
         plan: Plan | None = None,
-        processors: int | None = None,
+        processors: int | Literal["auto"] | None = None,
         tolerance: float | None = None,
         sweeps: int | None = None,
         max_rows: int | None = None,
@@ -95,8 +104,13 @@ class Sampler:
             raise TypeError(f"plan must be a Plan, got {type(plan).__name__}; read a file with Plan.load")
         elif method is not None or options or steps not in (None, plan.rounds):
             raise ValueError(f"the plan already sets the method, its options and {plan.rounds} steps")
+        self.measures = processors == "auto" and plan.processors == 1
+        if processors == "auto":
+            if sweeps is not None:
+                raise ValueError("sweeps needs a number of processors, not 'auto'")
+            processors = None
         if processors is not None:
-            check_integer("processors", processors, 1, MOST_PROCESSORS)
+            processors = check_integer("processors", processors, 1, MOST_PROCESSORS)
         if tolerance is not None:
             check_positive("tolerance", tolerance, or_zero=True)
         self.nodes = nodes_a_round(plan, processors)
@@ -113,11 +127,23 @@ class Sampler:
             plan,
             model.schedule,
             model.prediction,
-            processors=processors,
             tolerance=tolerance,
             sweeps=sweeps,
             input_dtype=model.input_dtype,
         )
+        self._kind = type(plan), plan.rounds, tolerance, precision, compile, graph
+
+    def device_for(self, noise: Tensor | None) -> torch.device:
+        return self.device or (default_device() if noise is None else noise.device)
+
+    def _rows(self, each: tuple[int, ...]) -> int:
+        return (self.max_rows or self.model.default_rows(each)) // self.model.rows_per_sample
+
+    def chunk_size(self, each: tuple[int, ...], device: torch.device) -> int:
+        """How many samples of shape `each` run together."""
+        size = max(1, self._rows(each) // self.nodes)
+        cramped = self.plan.per_sample and device.type == "cpu" and self.max_rows is None
+        return min(size, CPU_SCHEDULES) if cramped else size
 
     def chunks(
         self,
@@ -127,53 +153,80 @@ class Sampler:
         noise: Tensor | None = None,
         seed: int | None = None,
         first: int = 0,
+        parts: Sequence[range] | None = None,
         progress: bool = False,
         callback: Callable[[Preview], None] | None = None,
     ) -> Iterator[Result]:
-        """Yield the samples in order, as many at a time as fit in one model call. See `sample`."""
-        count, *rest = _batch_shape(self.model, shape, count, noise)
+        """Yield the samples in order, as many at a time as fit in one model call. See `sample`.
+
+        `parts` picks ranges of the `count` samples to draw, in place of all.
+        """
+        count, *rest = batch_shape(self.model, shape, count, noise)
         each = tuple(rest)
         self.plan.check_fits(self.model.schedule, each, self.model.guidance)
         check_rows(self.model.conditioning, count)
         check_integer("first", first, 0)
         seed = None if seed is None and noise is not None else resolve_seed(seed)
-        device = self.device or (default_device() if noise is None else noise.device)
-        rows = (self.max_rows or self.model.default_rows(each)) // self.model.rows_per_sample
-        driver, size = self._driver(rows), max(1, rows // self.nodes)
+        parts = [range(count)] if parts is None else parts
+        if any(part.step != 1 or part.start < 0 or part.stop > count for part in parts):
+            raise ValueError(f"parts must be ranges of consecutive samples within range({count})")
+        device = self.device_for(noise)
+        driver, size = self._driver(self._rows(each), group=self.group), self.chunk_size(each, device)
 
-        def start(part: slice) -> Run:
+        def start(part: slice, nodes: int) -> Run:
             keys = None
             if seed is not None and (noise is None or self.plan.stochastic):
                 keys = sample_keys(seed, range(first, first + count)[part], device)
                 if noise is None:
-                    return self._start(start_noise(keys, each), keys)
+                    return self._start(start_noise(keys, each), keys, processors=nodes)
             assert noise is not None
-            return self._start(noise[part].detach().to(device, non_blocking=noise.is_cpu), keys)
+            given = noise[part].detach().to(device, non_blocking=noise.is_cpu)
+            return self._start(given, keys, processors=nodes)
+
+        def begin(part: slice, conditioning: Conditioning) -> Run:
+            if not self.measures:
+                return start(part, self.nodes)
+            known = _measured.setdefault(self.model, {})
+            key = *self._kind, part.stop - part.start, each, device, driver.most_rows, torch.get_num_threads()
+            if key not in known:
+                swept = sweep_if_quicker(driver, partial(start, part), conditioning)
+                known[key] = 1 if swept is None else len(swept.x)
+                if swept is not None and callback is None:
+                    return swept
+            return start(part, known[key])
 
         def tick(done: int, run: Run) -> None:
             if bar is not None:
                 bar.update(done + run.position - bar.n)
 
-        total = self.plan.rounds * math.ceil(count / size)
+        total = self.plan.rounds * sum(math.ceil(len(part) / size) for part in parts)
         with tqdm(total=total, unit="step", leave=False) if progress else nullcontext() as bar:
-            for number, low in enumerate(range(0, count, size)):
-                part = slice(low, low + size)
+            for number, piece in enumerate(pieces(parts, size)):
+                part = slice(piece.start, piece.stop)
                 conditioning = select(self.model.conditioning, part, device)
                 with torch.no_grad():
-                    run = start(part)
-                    watch = None if callback is None else partial(_report, callback, first + low)
+                    run = begin(part, conditioning)
+                    nodes = len(run.x)
+                    watch = None if callback is None else partial(_report, callback, first + piece.start)
                     driver.finish(run, conditioning, partial(tick, number * self.plan.rounds, run), watch)
                     if self.check_finite and not run.samples.isfinite().all():
                         if noise is not None and not noise[part].isfinite().all():
                             raise ValueError("noise contains NaN or infinity")
-                        driver.finish(start(part), conditioning, watch=require_finite)
+                        driver.finish(start(part, nodes), conditioning, watch=require_finite)
                         raise ModelOutputError(
                             "the samples contain NaN or infinity, from the model or from overflow"
                         )
                 if not run.converged:
                     message = "the sweeps ended above the tolerance; allow more, or leave `sweeps` out"
                     warnings.warn(message, ConvergenceWarning, stacklevel=2)
-                yield Result(run.samples, run.rounds, run.evaluations, run.converged, seed)
+                yield Result(
+                    self.model.decode(run.samples), run.rounds, run.evaluations, run.converged, seed, nodes
+                )
+
+
+def pieces(parts: Iterable[range], size: int) -> Iterator[range]:
+    """`parts`, cut to at most `size` samples each."""
+    return (part[low : low + size] for part in parts for low in range(0, len(part), size))
 
 
 def _report(callback: Callable[[Preview], None], first: int, run: Run, output: Tensor) -> None:
@@ -182,7 +235,7 @@ def _report(callback: Callable[[Preview], None], first: int, run: Run, output: T
     )
 
 
-def _batch_shape(
+def batch_shape(
     model: Model, shape: Sequence[int] | None, count: int | None, noise: Tensor | None
 ) -> tuple[int, ...]:
     if shape is not None and not isinstance(shape, Sequence):
@@ -230,11 +283,15 @@ def sample(
         settings: `steps`, `method`, `plan`, `processors` and the rest of `Sampler`'s arguments.
     """
     sampler = Sampler(model, **settings)
-    parts = list(
+    return joined(
         sampler.chunks(
             shape, count=count, noise=noise, seed=seed, first=first, progress=progress, callback=callback
         )
     )
+
+
+def joined(chunks: Iterable[Result]) -> Result:
+    parts = list(chunks)
     if len(parts) == 1:
         return parts[0]
     return Result(
@@ -243,4 +300,5 @@ def sample(
         max(part.evaluations for part in parts),
         all(part.converged for part in parts),
         parts[0].seed,
+        max(part.processors for part in parts),
     )

@@ -41,7 +41,10 @@ class Testbed:
     def __init__(self, model: Model, count: int = 64, seed: int = SEED):
         if model.shape is None:
             raise ValueError("the model must know the shape of a sample; pass shape= to wrap")
-        self.model, self.seed = model.for_rows(torch.arange(check_integer("count", count, 2))), seed
+        self.model, self.seed = (
+            model.undecoded().for_rows(torch.arange(check_integer("count", count, 2))),
+            seed,
+        )
         self.noise = randn((count, *model.shape), seed).to(model.device or default_device())
         self.cache = SampleCache(model)
         # Cached in small blocks, so that screening and larger counts reuse each other's work.

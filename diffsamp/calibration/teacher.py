@@ -35,7 +35,7 @@ class Teacher:
         if shape is None:
             raise ValueError("this model does not know the shape of a sample; pass shape=")
         self.source, self.shape, self.count = model, shape, check_integer("count", count, 8)
-        self.model = model.for_rows(torch.arange(count))
+        self.model = model.undecoded().for_rows(torch.arange(count))
         self.max_rows = max_rows or model.default_rows(shape)
         self.device = model.device or default_device()
         # Far from the indices that `sample` reaches, so that no seed repeats this noise.

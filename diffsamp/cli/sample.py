@@ -1,22 +1,35 @@
 """`diffsamp sample`."""
 
+import hashlib
+import os
 import time
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 import typer
 
 from diffsamp.cli import pipelines
-from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Seed, open_model, shows_progress
-from diffsamp.cli.outputs import writer
+from diffsamp.cli.options import (
+    Device,
+    Guidance,
+    Labels,
+    ModelName,
+    Seed,
+    check_device,
+    open_model,
+    shows_progress,
+)
+from diffsamp.cli.outputs import job_writer
+from diffsamp.distributed import TIMEOUT, DistributedSampler, from_first_rank, launched, rank_and_size
 from diffsamp.errors import ConvergenceWarning, check_choice, check_integer
 from diffsamp.methods import DEFAULT_STEPS, METHODS
 from diffsamp.models.base import Model
 from diffsamp.pictures import is_image
-from diffsamp.plans import Plan
-from diffsamp.sampling import Sampler
+from diffsamp.plans import Plan, TablePlan
 from diffsamp.shipped import shipped_plan
 from diffsamp.training import TrainedModel
 
@@ -24,23 +37,28 @@ MOST_LABELLED = 10**8  # each sample's label is kept in memory
 
 
 def sample(
+    context: typer.Context,
     model: ModelName = "ring",
     count: Annotated[int | None, typer.Option(help="By default 16 images or 2,000 vectors.")] = None,
     steps: Annotated[int | None, typer.Option(help="Model calls of a sequential run; 20 by default.")] = None,
     method: Annotated[str | None, typer.Option(help=f"One of: {', '.join(METHODS)}.")] = None,
     plan: Annotated[Path | None, typer.Option(help="A file from `diffsamp calibrate`.")] = None,
-    processors: Annotated[int | None, typer.Option(help="Noise levels in one batched call.")] = None,
+    processors: Annotated[
+        str | None, typer.Option(metavar="NUMBER|auto", help="Noise levels in one batched call.")
+    ] = None,
     tolerance: Annotated[float | None, typer.Option(help="Of parallel sweeps; 0 equals sequential.")] = None,
     sweeps: Annotated[int | None, typer.Option(help="Fixed sweeps a window, as in the paper.")] = None,
     segments: Annotated[int | None, typer.Option(help="For midpoint and paper.")] = None,
     seed: Seed = 0,
-    out: Annotated[Path, typer.Option(help="A .png picture, a .npy array, or a folder.")] = Path(
-        "samples.png"
-    ),
+    out: Annotated[
+        Path, typer.Option(help="A .png picture, a .npy array, or a folder, which can resume.")
+    ] = Path("samples.png"),
     max_rows: Annotated[int | None, typer.Option(help="Rows in one model call; bounds memory.")] = None,
     precision: Annotated[str, typer.Option(help="fp32, fp16 or bf16.")] = "fp32",
     compile: Annotated[bool, typer.Option(help="Call the model through torch.compile.")] = False,
     device: Device = None,
+    team: Annotated[int | None, typer.Option(help="Under torchrun, the ranks that share each round.")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds that a rank waits for the others.")] = TIMEOUT,
     label: Labels = None,
     guidance: Guidance = None,
     prompt: pipelines.Prompts = None,
@@ -49,33 +67,43 @@ def sample(
 ) -> None:
     """Draw samples and write them as they finish."""
     check_choice("method", method or "auto", METHODS)
+    width = _processors(processors)
     options = pipelines.call_options(prompt, negative_prompt, guidance if prompt else None, size)
     if prompt:
         if sweeps is not None or max_rows is not None or label:
             raise ValueError("--label, --sweeps and --max-rows do not apply with --prompt")
-        job = pipelines.Job(prompt, options, count, steps, seed, processors, tolerance, compile)
+        if width == "auto" or team is not None or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise ValueError("--prompt runs in one process, and needs a number for --processors")
+        job = pipelines.Job(prompt, options, count, steps, seed, width, tolerance, compile)
         pipe = pipelines.open_pipeline(model, device, precision)
         job.write(pipe, out, method=method, plan=plan, segments=segments)
         return
+    check_device(device)
+    context.with_resource(launched(device, timeout))
     target = open_model(model, device, label, guidance)
     if target.shape is None:
         raise ValueError(f"'{model}' does not state its sample size")
     count = check_integer("count", (16 if len(target.shape) > 1 else 2000) if count is None else count)
-    shape, trained = target.shape, target if isinstance(target, TrainedModel) else None
-    if trained and trained.classes:
+    shape = target.shape
+    if isinstance(target, TrainedModel) and target.classes:
         target = target.for_rows(torch.arange(check_integer("count", count, most=MOST_LABELLED)))
     # Pictures are drawn from the network's own scale.
-    drawn = is_image(shape) and out.suffix.lower() != ".npy"
+    if is_image(shape) and out.suffix.lower() != ".npy":
+        target = target.undecoded()
     chosen: Plan | None = None if plan is None else Plan.load(plan)
     if all(option is None for option in (plan, method, segments, tolerance, sweeps)):
-        chosen = _shipped(target, DEFAULT_STEPS if steps is None else steps, processors)
+        chosen = _shipped(
+            target, DEFAULT_STEPS if steps is None else steps, None if width == "auto" else width
+        )
     method_options: dict[str, Any] = {} if segments is None else {"segments": segments}
-    sampler = Sampler(
+    sampler = DistributedSampler(
         target,
+        team=team,
+        timeout=timeout,
         steps=steps,
         method=method,
         plan=chosen,
-        processors=processors,
+        processors=width,
         tolerance=tolerance,
         sweeps=sweeps,
         max_rows=max_rows,
@@ -84,15 +112,53 @@ def sample(
         device=device,
         **method_options,
     )
+
+    def settings() -> dict[str, Any]:
+        """What decides the samples. Devices, ranks and batch sizes change only their rounding."""
+        network = getattr(target, "fn", None)
+        weights = network.state_dict().values() if isinstance(network, torch.nn.Module) else None
+        return {
+            "model": model if weights is None else _digest(*(part.cpu().float().numpy() for part in weights)),
+            "schedule": f"{target.schedule} predicting {target.prediction}",
+            "plan": _digest(chosen.sigmas, chosen.weights) if isinstance(chosen, TablePlan) else None,
+            "method": method or "auto",
+            "steps": sampler.plan.rounds,
+            "processors": "auto" if sampler.measures else sampler.nodes,
+            "label": label or None,
+            "guidance": target.guidance,
+        } | {name: context.params[name] for name in ("seed", "segments", "tolerance", "sweeps", "precision")}
+
+    leads = rank_and_size()[0] == 0  # only this rank writes, so machines need no shared disk
     rounds, started = 0, time.perf_counter()
     warnings.simplefilter("ignore", ConvergenceWarning)  # it becomes the error below
-    with writer(out, count, shape) as write:
-        for chunk in sampler.chunks(count=count, seed=seed, progress=shows_progress()):
+    with job_writer(out, count, shape, settings) if leads else nullcontext((None, [])) as (write, missing):
+        ends = from_first_rank([end for part in missing for end in (part.start, part.stop)])
+        parts = list(map(range, ends[::2], ends[1::2]))
+        for chunk in sampler.chunks(count=count, seed=seed, parts=parts, progress=shows_progress()):
             if not chunk.converged:
                 raise ValueError(f"{sweeps} sweeps did not converge, so nothing more was written")
-            write((trained.decode(chunk.samples) if trained and not drawn else chunk.samples).cpu().numpy())
+            if write is not None:
+                write(chunk.samples.cpu().numpy())
             rounds = max(rounds, chunk.rounds)
-    print(f"Wrote {count:,} samples to {out} ({rounds} rounds, {time.perf_counter() - started:.1f} s).")
+    made = sum(map(len, parts))
+    kept = f" The other {count - made:,} were already there." if made < count else ""
+    if leads:
+        print(
+            f"Wrote {made:,} samples to {out} ({rounds} rounds, {time.perf_counter() - started:.1f} s).{kept}"
+        )
+
+
+def _processors(text: str | None) -> int | Literal["auto"] | None:
+    if text is None or text == "auto":
+        return None if text is None else "auto"
+    if not text.removeprefix("-").isdecimal():
+        raise ValueError(f"--processors must be a whole number or auto, got {text!r}")
+    return int(text)
+
+
+def _digest(*arrays: np.ndarray) -> str:
+    parts = b"".join(hashlib.sha256(array.tobytes()).digest() for array in arrays)
+    return f"sha256:{hashlib.sha256(parts).hexdigest()[:16]}"
 
 
 def _shipped(model: Model, rounds: int, processors: int | None) -> Plan | None:
@@ -100,5 +166,6 @@ def _shipped(model: Model, rounds: int, processors: int | None) -> Plan | None:
     # A sequential plan has no use for more processors; sweeping `auto` has.
     if plan is None or plan.processors == 1 < (processors or 1):
         return None
-    print(f"Using the shipped plan {rounds}x{plan.processors}, calibrated for this model.")
+    if rank_and_size()[0] == 0:
+        print(f"Using the shipped plan {rounds}x{plan.processors}, calibrated for this model.")
     return plan

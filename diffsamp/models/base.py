@@ -30,6 +30,7 @@ class Model(ABC):
     shape: tuple[int, ...] | None = None  # of one sample, where known
     device: torch.device | None = None  # None follows the input
     input_dtype: torch.dtype | None = None  # None takes the state's
+    units: tuple[Tensor, Tensor] | None = None  # (offset, scale) from the network's scale to the data's
     guidance = 1.0
     rows_per_sample = 1
     replayable = False  # free of Python side effects, and so safe in a CUDA graph
@@ -59,6 +60,19 @@ class Model(ABC):
         model.conditioning = map_tensors(
             lambda part: part if len(part) == 1 else part[rows % len(part)], self.conditioning
         )
+        return model
+
+    def decode(self, samples: Tensor) -> Tensor:
+        """Samples in the units of the model's data."""
+        if self.units is None:
+            return samples
+        offset, scale = (part.to(samples) for part in self.units)
+        return offset + scale * samples
+
+    def undecoded(self) -> Self:
+        """This model with its samples left on the network's scale, as its states are."""
+        model = copy.copy(self)
+        model.units = None
         return model
 
     def default_rows(self, shape: tuple[int, ...]) -> int:

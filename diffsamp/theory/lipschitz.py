@@ -73,7 +73,9 @@ def estimate_lipschitz(
         raise ValueError(f"quantile must be at most 1, got {quantile}")
     sigmas, refinements = _levels(model, levels), 0 if np.ndim(levels) else REFINEMENTS
     if data is None:
-        data = sample(model, shape, count=count, seed=seed, max_rows=iteration.get("max_rows")).samples
+        data = sample(
+            model.undecoded(), shape, count=count, seed=seed, max_rows=iteration.get("max_rows")
+        ).samples
     elif shape is not None or count is not None:
         raise ValueError("data already sets the shape and count")
     points = as_points(model, data)

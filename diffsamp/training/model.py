@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from diffsamp.models.checkpoints import TRAINED_MANIFEST, checkpoint_folder
 from diffsamp.models.network import Network
@@ -25,6 +25,11 @@ class TrainedModel(Network):
         network = network.eval().requires_grad_(False)
         super().__init__(network, objective.schedule, objective.prediction, manifest.data.shape)
         self.manifest, self.classes = manifest, manifest.data.classes
+        data, along = manifest.data, (-1, *[1] * (len(manifest.data.shape) - 1))
+        offset, scale = (
+            torch.tensor(part, device=self.device).view(along) for part in (data.offset, data.scale)
+        )
+        self.units = offset, scale
         self._no_class = {"class_labels": torch.tensor([len(self.classes)], device=self.device)}
         if self.classes:
             trained_without = manifest.settings.label_dropout > 0
@@ -47,12 +52,6 @@ class TrainedModel(Network):
                 raise ValueError(f"unknown label {name!r}; the classes are {listed(self.classes, 100)}")
         rows = torch.tensor([indices[name] for name in names], device=self.device)
         return self.conditioned({"class_labels": rows}, self._no_class, guidance)
-
-    def decode(self, samples: Tensor) -> Tensor:
-        """Samples in the units of the training data. 8-bit pictures stay on [−1, 1]."""
-        data, along = self.manifest.data, (-1, *[1] * (samples.ndim - 2))
-        offset, scale = (samples.new_tensor(part).view(along) for part in (data.offset, data.scale))
-        return offset + scale * samples
 
 
 def load_trained(

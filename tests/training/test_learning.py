@@ -83,7 +83,7 @@ def test_the_command_goes_round_the_labels(labelled):
 
 def test_without_a_label_the_classes_keep_their_shares(labelled):
     model = ds.load(labelled, device="cpu")
-    modes, _ = nearest(model.decode(ds.sample(model, count=2000, seed=0).samples))
+    modes, _ = nearest(ds.sample(model, count=2000, seed=0).samples)
     np.testing.assert_allclose(np.bincount(modes) / 2000, WEIGHTS, atol=0.07)
 
 
