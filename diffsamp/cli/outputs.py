@@ -1,26 +1,38 @@
 """Writers that take samples chunk by chunk. None harms an existing file unless the whole job succeeds."""
 
+import json
 import math
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain, islice
 from itertools import count as counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 
-from diffsamp.files import replacing
+from diffsamp.files import replacing, write_text
+from diffsamp.models.checkpoints import read_config
 from diffsamp.pictures import grid_image, is_image, plot_points, to_pixels
 
 Write = Callable[[np.ndarray], None]
 
 MOST_GRID_PIXELS = 2**26
 MOST_POINTS = 10**7
+MANIFEST, MANIFEST_VERSION = "diffsamp-job.json", 1
+CHOOSE_ANOTHER = "choose another folder, so that two runs do not mix"
+
+
+def _kind(path: Path) -> str:
+    """The suffix; a folder has none."""
+    return "" if path.is_dir() else path.suffix.lower()
 
 
 def writer(path: Path, count: int, shape: tuple[int, ...]) -> AbstractContextManager[Write]:
-    suffix = "" if path.is_dir() else path.suffix.lower()
+    suffix = _kind(path)
     writers = {"": _folder, ".png": _picture, ".npy": _array}
     if suffix not in writers:
         raise ValueError(f"--out must be a .png file, a .npy file or a folder, got '{path}'")
@@ -79,27 +91,92 @@ def _array(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
             raise
 
 
-@contextmanager
-def _folder(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
-    """A numbered file for each image, or for each chunk of anything else."""
-    if path.is_file():
-        raise ValueError(f"'{path}' is a file, not a folder")
-    if any(file.stem.isdigit() and file.suffix in (".png", ".npy") for file in path.glob("*")):
-        raise ValueError(
-            f"'{path}' already holds samples; choose another folder, so that two runs do not mix"
-        )
-    path.mkdir(parents=True, exist_ok=True)
-    digits, written = max(6, len(str(count - 1))), 0
+def _stored(folder: Path) -> list[Path]:
+    if folder.is_file():
+        raise ValueError(f"'{folder}' is a file, not a folder")
+    files = (file for file in folder.glob("*") if file.stem.isdecimal() and file.suffix in (".png", ".npy"))
+    return sorted(files, key=lambda file: int(file.stem))
+
+
+def _numbered(folder: Path, count: int, shape: tuple[int, ...], indices: Iterator[int]) -> Write:
+    """A file for each image, or for each chunk of anything else, named after its first sample."""
+    digits = max(6, len(str(count - 1)))
 
     def write(chunk: np.ndarray) -> None:
-        nonlocal written
+        names = list(islice(indices, len(chunk)))
         if is_image(shape):
-            for index, pixels in enumerate(to_pixels(chunk), written):
-                with replacing(path / f"{index:0{digits}}.png") as temporary:
+            for index, pixels in zip(names, to_pixels(chunk), strict=True):
+                with replacing(folder / f"{index:0{digits}}.png") as temporary:
                     grid_image(pixels[None]).save(temporary)
         else:
-            with replacing(path / f"{written:0{digits}}.npy") as temporary:
+            with replacing(folder / f"{names[0]:0{digits}}.npy") as temporary:
                 np.save(temporary, chunk)
-        written += len(chunk)
 
-    yield write
+    return write
+
+
+def _claim(folder: Path) -> None:
+    if _stored(folder):
+        raise ValueError(f"'{folder}' already holds samples; {CHOOSE_ANOTHER}")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def _folder(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
+    _claim(path)
+    yield _numbered(path, count, shape, counter())
+
+
+@contextmanager
+def job_writer(
+    path: Path, count: int, shape: tuple[int, ...], settings: Callable[[], dict[str, Any]]
+) -> Iterator[tuple[Write, list[range]]]:
+    """A writer, and the samples that it still needs. A folder resumes a job with the same `settings`."""
+    if _kind(path):
+        with writer(path, count, shape) as write:
+            yield write, [range(count)]
+        return
+    if not (path / MANIFEST).exists():
+        _claim(path)
+    try:
+        lock = FileLock(path / ".diffsamp.lock").acquire(timeout=0)
+    except Timeout as error:
+        raise ValueError(f"another run is writing to '{path}'") from error
+    with lock:
+        wanted, files = {"version": MANIFEST_VERSION, "count": count, **settings()}, _stored(path)
+        if files:
+            _check_same_job(path, wanted)
+        else:
+            write_text(path / MANIFEST, json.dumps(wanted, indent=1) + "\n")
+        for leftover in path.glob(".????????????.partial.*"):  # of a process that was killed
+            leftover.unlink()
+        missing = list(_gaps(files, count))
+        yield _numbered(path, count, shape, chain.from_iterable(missing)), missing
+
+
+def _check_same_job(folder: Path, wanted: dict[str, Any]) -> None:
+    stored = read_config(folder / MANIFEST)
+    for name in wanted | stored:
+        if stored.get(name) != wanted.get(name):
+            raise ValueError(
+                f"'{folder}' already holds samples made with {name} {stored.get(name)}, not "
+                f"{wanted.get(name)}; repeat that command to resume, or {CHOOSE_ANOTHER}"
+            )
+
+
+def _gaps(files: list[Path], count: int) -> Iterator[range]:
+    reached = 0
+    for file in files:
+        first = min(int(file.stem), count)
+        if not file.stat().st_size:  # as a power cut can leave it
+            file.unlink()
+            continue
+        if first > reached:
+            yield range(reached, first)
+        try:
+            length = 1 if file.suffix == ".png" else len(np.load(file, mmap_mode="r"))
+        except ValueError as error:
+            raise ValueError(f"{file} is damaged; delete it, and its samples will be made again") from error
+        reached = max(reached, first + length)
+    if reached < count:
+        yield range(reached, count)

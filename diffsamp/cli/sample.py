@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -131,7 +131,10 @@ def sample(
     leads = rank_and_size()[0] == 0  # only this rank writes, so machines need no shared disk
     rounds, started = 0, time.perf_counter()
     warnings.simplefilter("ignore", ConvergenceWarning)  # it becomes the error below
-    with job_writer(out, count, shape, settings) if leads else nullcontext((None, [])) as (write, missing):
+    output: AbstractContextManager = (
+        job_writer(out, count, shape, settings) if leads else nullcontext((None, []))
+    )
+    with output as (write, missing):
         ends = from_first_rank([end for part in missing for end in (part.start, part.stop)])
         parts = list(map(range, ends[::2], ends[1::2]))
         for chunk in sampler.chunks(count=count, seed=seed, parts=parts, progress=shows_progress()):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from diffsamp.engine.graphs import RoundGraph, can_capture, graph_key
+from diffsamp.engine.ranks import Call, shared_call
 from diffsamp.engine.run import Run
 from diffsamp.engine.stepper import Stepper
 from diffsamp.errors import check_choice
@@ -29,14 +31,17 @@ class Driver:
         precision: str = "fp32",
         compile: bool = False,
         graph: bool | None = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
     ):
         check_choice("precision", precision, PRECISIONS)
         self.model, self.most_rows, self.precision, self.compile = model, most_rows, precision, compile
         self.graph = model.replayable if graph is None else graph
-        self.call: Callable[[Tensor, Tensor, Conditioning], Tensor] = model
+        self.call: Call = model
         if compile:
             # Dynamo keeps compiled code on the function, so this costs nothing the second time.
             self.call = torch.compile(model.__call__)
+        if group is not None:
+            self.call, self.graph = partial(shared_call, self.call, group), False
 
     def evaluate(
         self, x: Tensor, time: Tensor, conditioning: Conditioning, needed: np.ndarray | None = None

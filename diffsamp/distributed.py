@@ -1,0 +1,145 @@
+"""Sampling on many devices and machines, through torch.distributed.
+
+Ranks form teams. Chunks of samples are dealt out to the teams, and a team's ranks share the rows of
+each model call. Every rank must make the same calls, with the same arguments.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from diffsamp.engine.ranks import contact, gathered
+from diffsamp.errors import check_integer, check_positive
+from diffsamp.models.base import Model, default_device
+from diffsamp.sampling import Result, Sampler, batch_shape, joined, pieces
+from diffsamp.seeds import resolve_seed
+
+TIMEOUT = 600.0  # seconds that a rank waits for the others
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (
+        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+    )
+
+
+@contextmanager
+def launched(device: str | None = None, timeout: float = TIMEOUT) -> Iterator[None]:
+    """Join the other ranks that torchrun started, if any, and make this rank's GPU the current one."""
+    limit = timedelta(seconds=check_positive("timeout", timeout))
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield
+        return
+    chosen = default_device() if device is None else torch.device(device)
+    if chosen.type == "cuda":
+        local, present = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+        if chosen.index is not None or local >= present:
+            raise ValueError(f"each rank takes its own GPU: name none, and start at most {present} a machine")
+        torch.cuda.set_device(local)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo", timeout=limit)
+    yield
+    dist.destroy_process_group()  # not after an error: it could wait for a dead rank
+
+
+def from_first_rank(numbers: Sequence[int]) -> list[int]:
+    """Rank 0's `numbers`, on every rank."""
+    if rank_and_size()[1] == 1:
+        return list(numbers)
+    device = _exchange_device()
+    length = int(gathered(torch.tensor([len(numbers)], device=device))[0])
+    values = torch.tensor([*numbers, *[0] * length][:length], dtype=torch.int64, device=device)
+    return gathered(values)[0].tolist() if length else []
+
+
+def _exchange_device() -> str:
+    return "cuda" if dist.get_backend() == "nccl" else "cpu"
+
+
+@lru_cache(maxsize=8)
+def _team_group(world: "dist.ProcessGroup", team: int, timeout: float) -> "dist.ProcessGroup":
+    with contact():
+        return dist.new_subgroups(team, world, timedelta(seconds=timeout))[0]
+
+
+class DistributedSampler(Sampler):
+    """A `Sampler` whose chunks are made by all ranks, and yielded on each. Alone, it is a `Sampler`.
+
+    Args:
+        team: ranks that share each round. By default 1, or with fewer samples than ranks, as many as
+            the round's processors can use.
+        timeout: seconds that a rank waits for its team.
+    """
+
+    def __init__(self, model: Model, *, team: int | None = None, timeout: float = TIMEOUT, **settings: Any):
+        super().__init__(model, **settings)
+        self.team, self.timeout = team, check_positive("timeout", timeout)
+        ranks = rank_and_size()[1]
+        if team is not None and ranks % check_integer("team", team):
+            raise ValueError(f"team must divide the number of ranks, {ranks}; got {team}")
+        if self.measures and (team or 1) > 1:
+            raise ValueError("processors='auto' measures one device; give a team a number of processors")
+
+    def chunks(
+        self,
+        shape: Sequence[int] | None = None,
+        *,
+        count: int | None = None,
+        noise: Tensor | None = None,
+        seed: int | None = None,
+        parts: Sequence[range] | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Iterator[Result]:
+        rank, ranks = rank_and_size()
+        options |= {"count": count, "noise": noise, "progress": progress and rank == 0}
+        if ranks == 1:
+            yield from super().chunks(shape, seed=seed, parts=parts, **options)
+            return
+        count, *each = batch_shape(self.model, shape, count, noise)
+        if seed is None and noise is None:
+            (seed,) = from_first_rank([resolve_seed(None)])
+        parts = [range(count)] if parts is None else parts
+        total, device = sum(map(len, parts)), self.device_for(noise)
+        if not total:
+            return
+        divisors = [size for size in range(1, min(ranks, self.nodes) + 1) if ranks % size == 0]
+        team = self.team or next((size for size in divisors if size * total >= ranks), divisors[-1])
+        teams = ranks // team
+        self.group = _team_group(dist.group.WORLD, team, self.timeout) if team > 1 else None
+        size = min(self.chunk_size(tuple(each), device), -(-total // teams))
+        dealt = list(pieces(parts, size))
+        own = super().chunks(shape, seed=seed, parts=dealt[rank // team :: teams], **options)
+        dtype = torch.float32 if noise is None else torch.promote_types(noise.dtype, torch.float32)
+        for first in range(0, len(dealt), teams):
+            samples, facts = torch.zeros(size, *each, dtype=dtype, device=device), [0, 0, 0, 0]
+            for result in islice(own, 1):
+                samples[: len(result.samples)] = result.samples
+                facts = [result.rounds, result.evaluations, result.converged, result.processors]
+            found = (gathered(part)[::team] for part in (samples, torch.tensor(facts, device=device)))
+            for piece, samples, numbers in zip(dealt[first : first + teams], *found, strict=False):
+                rounds, evaluations, converged, processors = numbers.tolist()
+                yield Result(samples[: len(piece)], rounds, evaluations, bool(converged), seed, processors)
+
+
+def sample(
+    model: Model,
+    shape: Sequence[int] | None = None,
+    *,
+    count: int | None = None,
+    noise: Tensor | None = None,
+    seed: int | None = None,
+    first: int = 0,
+    progress: bool = False,
+    **settings: Any,
+) -> Result:
+    """`diffsamp.sample` on all ranks together. Each gets the whole result. See `DistributedSampler`."""
+    sampler = DistributedSampler(model, **settings)
+    return joined(sampler.chunks(shape, count=count, noise=noise, seed=seed, first=first, progress=progress))
