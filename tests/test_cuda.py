@@ -5,8 +5,12 @@ import torch
 
 import diffsamp as ds
 from diffsamp.engine import graphs
-from diffsamp.models.targets import ring
+from diffsamp.models.targets import mixture, ring
 from helpers import SCHEDULES, relative_error, settings_for
+
+# Collected here too, so that `make gpu-check` compares each compiled kernel with its twin.
+from test_kernels import test_kernel_equals_its_twin  # noqa: F401
+from test_mixture import estimate, test_mixture_equals_its_definition  # noqa: F401
 
 pytestmark = pytest.mark.cuda
 
@@ -69,3 +73,19 @@ def test_precision_and_compilation_inside_a_graph(dtype, options):
         relative_error(ds.sample(model, (4, 16), seed=0, graph=True, **options).samples.cpu(), expected)
         < 2e-2
     )
+
+
+def test_a_graph_outlives_the_callers_inference_mode_and_autocast():
+    model, settings = ds.wrap(Small().cuda(), SCHEDULES["betas"], "v"), {"shape": (4, 16), "seed": 0}
+    with torch.inference_mode(), torch.autocast("cuda"):
+        lowered = ds.sample(model, graph=True, **settings).samples
+    expected = ds.sample(model, **settings).samples
+    torch.testing.assert_close(ds.sample(model, graph=True, **settings).samples, expected)
+    with torch.autocast("cuda"):
+        torch.testing.assert_close(ds.sample(model, graph=True, **settings).samples, lowered)
+
+
+def test_a_large_mixture_and_measured_processors_give_the_cpus_samples():
+    model, settings = mixture(1000), {"count": 2, "seed": 0, "steps": 40}
+    samples = ds.sample(model, processors="auto", **settings).samples
+    assert relative_error(samples.cpu(), ds.sample(model, device="cpu", **settings).samples) < 5e-3

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from diffsamp.cli.bench_accuracy import accuracy
+from diffsamp.cli.bench_speed import compare, speed
 from diffsamp.cli.calibrate import calibrate
 from diffsamp.cli.diagnose import diagnose
 from diffsamp.cli.reproduce import reproduce
@@ -23,6 +24,8 @@ app.command()(reproduce)
 
 bench = typer.Typer(rich_markup_mode=None, help="Measure diffsamp beside its peers.")
 bench.command()(accuracy)
+bench.command()(speed)
+bench.command()(compare)
 app.add_typer(bench, name="bench")
 
 
