@@ -103,7 +103,7 @@ def diagnose(
             f"nothing reached an error of {error:g} in the {search.most_steps} steps that can be judged; "
             f"the nearest was {_describe(nearest)}"
         )
-    print(f"\nSeconds for {timed:,} samples on {machine['hardware']}:")
+    print(f"\nSeconds for a job of {timed:,} on {machine['hardware']}:")
     for trial in search.trials:
         if trial.seconds is not None:
             print(f"{trial.seconds:10.3g}  {_describe(trial)}")
