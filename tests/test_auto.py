@@ -48,3 +48,13 @@ def test_beats_every_peer_on_targets_that_it_was_not_tuned_on(make):
     testbed = accuracy.Testbed(make(), count=128)
     for steps in (5, 10):
         assert testbed.ours("auto", steps=steps).errors.mean() < 0.9 * testbed.peers(steps)[0].errors.mean()
+
+
+def test_uses_the_mean_that_a_flow_models_first_call_reveals():
+    model, noise = gaussian_model("flow", "flow", conditioning={"mean": 2.0}), ds.randn((16, 4), 0)
+    exact = gaussian_solution(model.schedule, noise, mean=2.0)
+    ours, peer = (
+        relative_error(ds.sample(model, noise=noise, steps=5, grid="time", method=method).samples, exact)
+        for method in ("auto", "ipndm")
+    )
+    assert ours < peer

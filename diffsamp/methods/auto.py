@@ -19,7 +19,6 @@ from diffsamp.schedules import PURE_NOISE, NoiseSchedule
 
 DEPTH = 8
 LONGEST_FIT = 128  # on finer grids, polynomial extrapolation is as good and costs nothing to plan
-HIGHEST_BIASED = 400  # past this level a network's bias no longer grows
 START, MEAN, BIAS, OWN_NOISE = range(4)  # what a quantity is linear in; each output has its own noise
 QUADRATURE = np.polynomial.legendre.leggauss(6)
 
@@ -38,12 +37,15 @@ class Prior:
 
     mean = 1.65
 
-    def __init__(self, levels: np.ndarray, fineness: float):
+    def __init__(self, levels: np.ndarray, schedule: NoiseSchedule):
+        # A predicted noise's error grows with σ in the denoised value. Where the schedule rules that
+        # prediction out, or the network is preconditioned, it levels off.
+        self.ceiling = 400 if schedule.kind == "vp" and schedule.sigma_max < PURE_NOISE else 10
         length = (len(levels) - 1) / 10  # a longer run resolves a wider range of sizes
         largest = 21.0 * length**0.07
         if levels[0] > 0.01 * PURE_NOISE:  # the first step leaps past sizes that nothing later can recover
             largest = float(np.clip(0.3 * levels[1], 1, largest))
-        smallest = 0.25 * fineness * length**-0.78
+        smallest = 0.25 * schedule.fineness * length**-0.78
         sizes = [np.geomspace(smallest, largest, count) for count in (14, 27)]
         shares = [size ** (0.15 * np.log(length) - 0.29) for size in sizes]
         gaussian, sharp = (np.sqrt(share / share.sum()) for share in shares)
@@ -62,11 +64,11 @@ class Prior:
 
     def bias(self, sigma: np.ndarray | float) -> np.ndarray:
         """In the denoised value, from a constant error in the predicted noise."""
-        return 0.036 * np.minimum(sigma, HIGHEST_BIASED) * (1 - self.slope(sigma)) * (self.size > 0)
+        return 0.036 * np.minimum(sigma, self.ceiling) * (1 - self.slope(sigma)) * (self.size > 0)
 
     def drift(self, high: float, low: float) -> np.ndarray:
         """How far the bias moves the exact solution between two levels, over `trajectory`."""
-        first, last = np.log(np.minimum([high, low], HIGHEST_BIASED))
+        first, last = np.log(np.minimum([high, low], 1e3))
         nodes = np.exp((first + last + (first - last) * QUADRATURE[0]) / 2)
         return self.bias(nodes) / self.trajectory(nodes) @ QUADRATURE[1] * (first - last) / 2
 
@@ -74,7 +76,7 @@ class Prior:
         """Roughness of the trajectory and of a network, and curvature met away from the trajectory."""
         slope = self.slope(sigma)
         rough = 0.1 * sigma**-0.09 * slope * (1 - slope) * self.trajectory(sigma)
-        network, coarseness = sigma / (1 + sigma / HIGHEST_BIASED), np.tanh(spacing) ** 1.82
+        network, coarseness = sigma / (1 + sigma / self.ceiling), np.tanh(spacing) ** 1.82
         noise = np.hypot(rough, 0.0023 * network) * coarseness + 0.13 * slope * off_course
         noise = np.hypot(noise, 3e-4 * network)  # a network's jitter in time is there on any grid
         return (noise * (self.size > 0))[:, 0]
@@ -86,7 +88,7 @@ def auto(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
         return unipc(sigmas, schedule, order=3)
     levels = sigmas / schedule.data_scale
     prior, lowest = (
-        Prior(levels, schedule.fineness),
+        Prior(levels, schedule),
         min(schedule.sigma_min / schedule.data_scale, levels[-2]),
     )
     spacings = -np.diff(np.log(levels[:-1]))

@@ -43,10 +43,11 @@ def warped_grid(schedule: NoiseSchedule, steps: int, bottom: float = 0.0) -> np.
     """Our own grid: nodes are densest where data of the schedule's scale take shape."""
     scale, top = schedule.data_scale, finite_top(schedule, schedule.sigma_max)
     bottom = min(max(bottom, schedule.sigma_min), top / 2 if bottom else top)
-    # Long runs are limited by what happens at the ends, so they thin out less there. At the top,
-    # that is the error of a noise prediction, which only the variance-preserving models magnify.
+    # Long runs are limited by what happens at the ends, so they thin out less there. At the top, that
+    # is the error of a predicted noise; a flow model has none, and is smooth in its own time.
     thinning = min(1, 20 / steps)
-    high = 21 * scale, 0.5 * (thinning if schedule.kind == "vp" else 1)
+    knee, power = {"vp": (21, 0.5 * thinning), "edm": (21, 0.5), "flow": (12, 1.0)}[schedule.kind]
+    high = knee * scale, power
     low = 0.47 * scale * schedule.fineness, 0.7 * thinning**0.3
     levels = warped_levels(np.linspace(0, 1, steps), top, bottom, high, low)
     levels[0] = schedule.sigma_max

@@ -195,7 +195,7 @@ def test_a_saved_pipeline_keeps_its_plan(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("plan", [None])
+@pytest.mark.parametrize("plan", [None, "10x1.json"])
 def test_cifar_pipeline_gives_the_samples_of_the_engine(plan):
     model = ds.load("google/ddpm-cifar10-32", device="cpu")
     config = d.DDPMScheduler.load_config("google/ddpm-cifar10-32")
