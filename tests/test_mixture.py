@@ -27,10 +27,10 @@ def target(total, size, shared):
     return weights / weights.sum(), ds.randn((total, size), 2).double(), variances.double()
 
 
-@pytest.fixture(params=["tiled", "fused"])
+@pytest.fixture(params=["chosen", "tiled", "fused"])
 def estimate(request, monkeypatch):
     monkeypatch.setattr(mixture, "CPU_TILE", 64)
-    form = mixture.tiled_estimate
+    form = mixture.tiled_estimate if request.param == "tiled" else mixture.mixture_estimate
     if request.param == "fused":
         form = pytest.importorskip("diffsamp_kernels.mixture_triton").fused_estimate
 
@@ -74,9 +74,19 @@ def test_the_score_is_differentiable_across_tiles(monkeypatch, shared):
 
 def test_devices_without_float64_get_the_same_score_from_differences():
     parameters, x, sigma = target(20, 6, False), ds.randn((5, 6), 3), torch.full((5,), 0.3)
-    assert {part.dtype for part in mixture.Components.of(*parameters, x.to("meta"))} == {torch.float32}
+    assert {part.dtype for part in mixture.Components.of(*parameters, x.to("meta"))[:-1]} == {torch.float32}
     narrow = mixture.Components.of(*parameters, x)._replace(wide_means=x[:0])
     assert (
         relative_error(mixture.tiled_estimate(x, sigma, narrow, True), definition(x, sigma, *parameters)[1])
         < 1e-5
+    )
+
+
+def test_forward_derivatives_avoid_the_fused_forms():
+    parameters, x, sigma = target(9, 20, True), ds.randn((2, 20), 3), torch.full((2,), 3.0)
+    model = ds.GaussianMixture(*parameters)
+    actual = torch.func.jvp(lambda x: model.score(x, sigma), (x,), (x,))[1]
+    assert (
+        relative_error(actual, torch.func.jvp(lambda x: definition(x, sigma, *parameters)[1], (x,), (x,))[1])
+        < 1e-4
     )

@@ -83,12 +83,12 @@ def test_peak_memory_counts_what_is_alive_at_once():
         for _ in range(3):
             torch.ones(1000) + torch.ones(1000)
 
-    assert timing.warm_up(work, CPU) == pytest.approx(12_000, rel=0.01)
+    assert timing.warm_up(work, CPU)[1] == pytest.approx(12_000, rel=0.01)
 
 
 def test_a_mixtures_memory_does_not_grow_with_batch_times_components():
     model, x = mixture(20_000, 2), ds.randn((1000, 2), 0)
-    assert timing.warm_up(lambda: model.score(x, 0.5), CPU) < 4 * 20_000 * 1000 / 10
+    assert timing.warm_up(lambda: model.score(x, 0.5), CPU)[1] < 4 * 20_000 * 1000 / 10
 
 
 def test_the_command_writes_results_that_compare(tmp_path, monkeypatch, capsys):

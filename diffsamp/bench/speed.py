@@ -126,15 +126,10 @@ def run_race(race: Race, device: torch.device, folder: Path, bandwidth: float) -
 def _measure(
     model: Model, loops: list[Loop], device: torch.device, repeats: int
 ) -> Iterator[tuple[Result, list[float], int]]:
-    results: dict[int, Result] = {}
-    # A model keeps few graphs, and contenders must not evict each other's.
-    kept: list[dict] = [{} for _ in loops]
+    def run(loop: Loop, graphs: dict) -> Result:
+        model.graphs = graphs  # a model keeps few, and contenders must not evict each other's
+        return loop()
 
-    def run(index: int) -> None:
-        model.graphs = kept[index]
-        results[index] = loops[index]()
-
-    works = [partial(run, index) for index in range(len(loops))]
-    peaks = [timing.warm_up(work, device) for work in works]
-    times = timing.quartiles(works, device, repeats)
-    return zip(results.values(), times, peaks, strict=True)
+    works = [partial(run, loop, {}) for loop in loops]
+    results, peaks = zip(*(timing.warm_up(work, device) for work in works), strict=True)
+    return zip(results, timing.quartiles(works, device, repeats), peaks, strict=True)

@@ -126,10 +126,11 @@ def paradigms_loop(
 
 def plain_loop(attention: bool, model: Model, noise: Tensor, steps: int, **execution: Any) -> Loop:
     """DDIM as one writes it in eager PyTorch, with a mixture's denoiser written out too."""
-    levels, denoise = named_grid("log", model.schedule, steps).tolist(), model.denoise
+    levels = named_grid("log", model.schedule, steps).tolist()
+    denoise: Callable[..., Tensor] = model.denoise
     if isinstance(model, GaussianMixture):
-        parts = model.weights.log(), model.means.flatten(1), model.variances
-        denoise = partial(_by_attention if attention else _by_softmax, *(part.to(noise) for part in parts))
+        parts = model.weights.log().to(noise), model.means.flatten(1).to(noise), model.variances.to(noise)
+        denoise = partial(_by_attention if attention else _by_softmax, *parts)
     if attention and not (isinstance(model, GaussianMixture) and len(model.variances.unique()) == 1):
         raise ValueError("the attention loop needs a mixture whose components have one variance")
 
@@ -154,8 +155,10 @@ def _by_softmax(log_weights: Tensor, means: Tensor, variances: Tensor, x: Tensor
 def _by_attention(log_weights: Tensor, means: Tensor, variances: Tensor, x: Tensor, sigma: float) -> Tensor:
     flat, spread = x.flatten(1), variances[0] + sigma**2
     bias = log_weights - 0.5 * torch.linalg.vector_norm(means, dim=1).square() / spread
-    heads = (part[None, None] for part in (flat / spread, means, means, bias[None]))
-    centre = torch.nn.functional.scaled_dot_product_attention(*heads, scale=1.0)[0, 0]
+    queries, keys = (flat / spread)[None, None], means[None, None]
+    centre = torch.nn.functional.scaled_dot_product_attention(queries, keys, keys, bias[None], scale=1.0)[
+        0, 0
+    ]
     return torch.lerp(centre, flat, variances[0] / spread).view_as(x)
 
 

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from diffsamp.engine.rounds import advance_round
 from diffsamp_kernels.advance import ROUND, WEIGHTS
 
 Work = Callable[[], object]
+Outcome = TypeVar("Outcome")
 
 
 def seconds(work: Work, device: torch.device) -> float:
@@ -34,22 +36,21 @@ def quartiles(works: Sequence[Work], device: torch.device, repeats: int) -> list
     return np.quantile(times, [0.25, 0.5, 0.75], axis=0).T.tolist()
 
 
-def warm_up(work: Work, device: torch.device) -> int:
-    """Do `work` twice, and return the most bytes that its tensors took."""
+def warm_up(work: Callable[[], Outcome], device: torch.device) -> tuple[Outcome, int]:
+    """Do `work` twice. Return its outcome, and the most bytes that its tensors took."""
     if device.type == "cuda":
         # Only the first run shows what a graph holds.
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         work()
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
-    work()
+        return work(), torch.cuda.max_memory_allocated(device) - before
+    outcome = work()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it reports each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None
     changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.nbytes())
-    return int(np.cumsum([0, *(change for _, change in changes)]).max())
+    return outcome, int(np.cumsum([0, *(change for _, change in changes)]).max())
 
 
 def bandwidths(device: torch.device, elements: int | None = None, depth: int = 4) -> dict[str, float]:

@@ -47,7 +47,7 @@ def speed(
     if len({race.name for race in races}) < len(races):
         raise ValueError(f"{path}: each race needs its own name")
     check_writable(f"{stem}.json")
-    machine = describe_machine(chosen) | {"bytes_a_second": bandwidths(chosen)}
+    machine: dict[str, Any] = describe_machine(chosen) | {"bytes_a_second": bandwidths(chosen)}
     machine["versions"] |= {"diffusers": version("diffusers"), "cuda": torch.version.cuda}
     if chosen.type == "cuda":
         machine["tf32"] = {

@@ -1,6 +1,7 @@
 """The denoiser or score of a mixture of isotropic Gaussians, by an online softmax over its components.
 
-This form is matrix products on tiles of bounded size. `mixture_triton` keeps its tiles in registers.
+The general form is matrix products on tiles of bounded size. On a CPU, fused attention takes the noise
+levels at which it is accurate. `mixture_triton` keeps its tiles in registers.
 """
 
 import math
@@ -8,11 +9,14 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from diffsamp_kernels import uses_triton
 
 MOST_FUSED_ELEMENTS = 128  # of a sample; a larger one leaves no room for a tile in registers
 CPU_TILE, DEVICE_TILE = 2**17, 2**24  # samples × components; the first stays in a core's cache
+FEW_ELEMENTS = 16  # below this, loops along a sample are too short to vectorise
+LARGEST_FLOAT32_LOGIT = 1e3  # which it resolves to 1e-4
 NEGLIGIBLE = -60.0  # a log ratio of posteriors
 
 
@@ -23,6 +27,7 @@ class Components(NamedTuple):
     # |x − mean|² as a matrix product cancels at small σ. In float64 it keeps all that a float32 x holds.
     wide_means: Tensor
     wide_squares: Tensor  # (H,)
+    keys: Tensor | None  # the means and a column −|mean|²/2, where attention is the quickest
 
     @classmethod
     def of(cls, weights: Tensor, means: Tensor, variances: Tensor, like: Tensor) -> Self:
@@ -32,17 +37,55 @@ class Components(NamedTuple):
         wide = [means, torch.linalg.vector_norm(means, dim=1).square()]
         if like.device.type not in ("cpu", "cuda"):  # which may have no float64
             wide = [narrow[1][:0]] * 2
-        return cls(*(part.contiguous().to(like.device, non_blocking=True) for part in narrow + wide))
+        placed = [part.contiguous().to(like.device, non_blocking=True) for part in narrow + wide]
+        log_weights, means, variances, wide_means, wide_squares = placed
+        keys = None
+        if (
+            like.is_cpu
+            and like.dtype == torch.float32
+            and len(variances) == 1
+            and means.shape[1] >= FEW_ELEMENTS
+        ):
+            keys = torch.cat([means, -0.5 * wide_squares[:, None].float()], 1)
+            means = keys[:, :-1]
+        return cls(log_weights, means, variances, wide_means, wide_squares, keys)
 
 
 def mixture_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
     """∇ log p(x) or E[data | x], for x (B, E) and σ (B,)."""
-    traced = torch.compiler.is_compiling() or x.requires_grad or sigma.requires_grad
-    if not traced and x.shape[1] <= MOST_FUSED_ELEMENTS and uses_triton(x.device, x.dtype):
+    if torch.compiler.is_compiling() or any(map(_differentiated, (x, sigma))):
+        return tiled_estimate(x, sigma, components, score)
+    if x.shape[1] <= MOST_FUSED_ELEMENTS and uses_triton(x.device, x.dtype):
         from diffsamp_kernels.mixture_triton import fused_estimate
 
         return fused_estimate(x, sigma, components, score)
-    return tiled_estimate(x, sigma, components, score)
+    if components.keys is None:
+        return tiled_estimate(x, sigma, components, score)
+    # Chosen row by row, so that a result does not depend on the rest of its batch.
+    spread = components.variances + sigma.square()
+    blurred = LARGEST_FLOAT32_LOGIT * spread >= components.wide_squares.max()
+    result = x.new_empty(x.shape)
+    for rows, form in (blurred, attention_estimate), (~blurred, tiled_estimate):
+        if rows.all():
+            return form(x, sigma, components, score)
+        if rows.any():
+            result[rows] = form(x[rows], sigma[rows], components, score)
+    return result
+
+
+def _differentiated(tensor: Tensor) -> bool:
+    return tensor.requires_grad or unpack_dual(tensor).tangent is not None
+
+
+def attention_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
+    assert components.keys is not None
+    keys, spread = components.keys[None, None], components.variances + sigma[:, None].square()
+    queries = torch.cat([x, torch.ones_like(spread)], 1).div_(spread)[None, None]
+    bias = components.log_weights[None]
+    centre = torch.nn.functional.scaled_dot_product_attention(queries, keys, keys, bias, scale=1.0)[
+        0, 0, :, :-1
+    ]
+    return (centre - x).div_(spread) if score else torch.lerp(centre, x, components.variances / spread)
 
 
 def tiled_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
@@ -56,17 +99,20 @@ def tiled_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool
 
 
 def _estimate_rows(x: Tensor, sigma: Tensor, components: Components, score: bool, width: int) -> Tensor:
-    # Samples lie along the last dimension, so that loops stay long with few components or elements.
-    log_weights, means, variances, wide_means, wide_squares = components
-    shared, columns = len(variances) == 1, x.T.contiguous()
+    # Samples lie along the last dimension, so that loops stay long with few components.
+    log_weights, means, variances, wide_means, wide_squares, _ = components
+    shared, few = len(variances) == 1, x.shape[1] < FEW_ELEMENTS
+    columns = x.T.contiguous() if few else x.T
     wide = columns.to(wide_means.dtype)
-    noise, squares = sigma.to(wide.dtype).square(), wide.square().sum(0)
+    noise, squares = sigma.to(wide.dtype).square(), None if shared else wide.square().sum(0)
     peak = torch.full_like(noise, torch.finfo(wide.dtype).min)
     mass = strength = kept = centre = torch.zeros_like(sigma)
     for first in range(0, len(means), width):
         part = slice(first, first + width)
         if len(wide_means):
-            distances = torch.mm(wide_means[part], wide).mul_(-2).add_(wide_squares[part, None]).add_(squares)
+            distances = torch.addmm(wide_squares[part, None], wide_means[part], wide, alpha=-2)
+            if squares is not None:  # with one variance, it shifts all logits alike
+                distances.add_(squares)
         else:
             distances = torch.cdist(means[part], x, compute_mode="donot_use_mm_for_euclid_dist").square()
         spread = (variances if shared else variances[part, None]) + noise
@@ -83,7 +129,7 @@ def _estimate_rows(x: Tensor, sigma: Tensor, components: Components, score: bool
             kept = kept * fade + variances[part] @ pull
         # A running mean, unlike a sum divided at the end, returns a lone component's mean exactly.
         divisor = strength.clamp(min=torch.finfo(x.dtype).tiny)
-        newer = means[part].T @ (pull / divisor)
+        newer = means[part].T @ (pull / divisor) if few else ((pull / divisor).T @ means[part]).T
         centre = newer.addcmul_(centre, earlier / divisor) if first else newer
 
     strength, kept = (1 / spread, variances / spread) if shared else (strength / mass, kept / mass)

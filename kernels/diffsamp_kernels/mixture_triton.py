@@ -83,7 +83,7 @@ def fused_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool
             x.contiguous(),
             sigma.contiguous(),
             components.log_weights,
-            components.means,
+            components.means.contiguous(),
             components.variances,
             result,
             count,
