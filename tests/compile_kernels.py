@@ -20,6 +20,7 @@ def compile_for_h100(kernel, types, constants, aligned=()):
     compiled = triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", 90, 32))
     assert compiled.asm["cubin"]
     assert "f64" not in compiled.asm["ttir"]  # a stray Python float would widen the arithmetic
+    assert "tt.dot" not in compiled.asm["ttir"]  # Triton can turn a sum of products into one, in TF32
     print(kernel.__name__, re.search(r"\.target \w+", compiled.asm["ptx"])[0])
     return compiled.asm["ptx"]
 

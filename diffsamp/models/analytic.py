@@ -14,8 +14,9 @@ from diffsamp_kernels.mixture import Components, mixture_estimate
 
 
 def _numbers(name: str, values: Any) -> Tensor:
-    # A data set is gigabytes, so it is copied once and checked without temporaries.
-    tensor = torch.asarray(values, dtype=torch.float64, device="cpu", copy=True, requires_grad=False)
+    # A data set is gigabytes, so a tensor is copied once and checked without temporaries.
+    given = values if isinstance(values, Tensor) else torch.as_tensor(values, dtype=torch.float64)
+    tensor = given.detach().to("cpu", torch.float64, copy=True)
     if not tensor.numel() or not all(end.isfinite() for end in tensor.aminmax()):
         raise ValueError(f"{name} must be finite and not empty")
     return tensor

@@ -33,22 +33,19 @@ class Components(NamedTuple):
     def of(cls, weights: Tensor, means: Tensor, variances: Tensor, like: Tensor) -> Self:
         """From float64 tensors, for inputs with the device and dtype of `like`."""
         variances = variances[:1] if (variances == variances[0]).all() else variances
-        narrow = [part.to(like.dtype) for part in (weights.log(), means, variances)]
-        wide = [means, torch.linalg.vector_norm(means, dim=1).square()]
-        if like.device.type not in ("cpu", "cuda"):  # which may have no float64
-            wide = [narrow[1][:0]] * 2
-        placed = [part.contiguous().to(like.device, non_blocking=True) for part in narrow + wide]
-        log_weights, means, variances, wide_means, wide_squares = placed
-        keys = None
-        if (
-            like.is_cpu
-            and like.dtype == torch.float32
-            and len(variances) == 1
-            and means.shape[1] >= FEW_ELEMENTS
-        ):
-            keys = torch.cat([means, -0.5 * wide_squares[:, None].float()], 1)
-            means = keys[:, :-1]
-        return cls(log_weights, means, variances, wide_means, wide_squares, keys)
+        squares, keys = torch.linalg.vector_norm(means, dim=1).square(), None
+        count, size = means.shape
+        if like.is_cpu and like.dtype == torch.float32 and len(variances) == 1 and size >= FEW_ELEMENTS:
+            keys = like.new_empty(count, size + 1)
+            keys[:, :-1], keys[:, -1] = means, -0.5 * squares
+
+        def placed(part: Tensor, dtype: torch.dtype = like.dtype) -> Tensor:
+            return part.to(dtype).contiguous().to(like.device, non_blocking=True)
+
+        has_float64 = like.device.type in ("cpu", "cuda")
+        wide = [placed(part, torch.float64) if has_float64 else placed(part[:0]) for part in (means, squares)]
+        narrow = placed(means) if keys is None else keys[:, :-1]
+        return cls(placed(weights.log()), narrow, placed(variances), wide[0], wide[1], keys)
 
 
 def mixture_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
