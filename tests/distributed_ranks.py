@@ -4,14 +4,16 @@ import os
 import signal
 import time
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import diffsamp as ds
 from diffsamp import distributed
-from diffsamp.cli import main
+from diffsamp.cli import main, outputs
 from diffsamp.models.analytic import GaussianMixture
+from diffsamp.models.targets import TARGETS
 from helpers import SCHEDULES, gaussian_network, recording
 
 NOISE = ds.randn((5, 3), 1).double()
@@ -59,6 +61,17 @@ def killed_in_the_third_chunk(rank, command):
 
     GaussianMixture.denoise = failing
     return main(command)
+
+
+def tiny_pictures():
+    return ds.Gaussian(torch.zeros(3, 4, 4), 0.2)
+
+
+def writing_pictures(rank, command, ranks_on_this_machine):
+    """The exit code, and how many pictures this rank wrote."""
+    os.environ["LOCAL_WORLD_SIZE"], TARGETS["pictures"] = str(ranks_on_this_machine), tiny_pictures
+    with mock.patch.object(outputs, "grid_image", wraps=outputs.grid_image) as drawn:
+        return main(command), drawn.call_count
 
 
 def stalled(rank):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import diffsamp as ds
@@ -91,6 +92,18 @@ def test_a_dead_rank_is_an_error_and_the_job_resumes(tmp_path, capfd):
     assert "Wrote 14 samples" in capfd.readouterr().out
     assert finished.items() < stamps(out).items()
     assert_is_the_ring_job(stored(out))
+
+
+@on_linux
+@pytest.mark.parametrize(("on_this_machine", "written"), [(3, [4, 3, 0]), (1, [7, 0, 0])])
+def test_ranks_of_one_machine_share_the_writing_of_pictures(tmp_path, on_this_machine, written):
+    command = ring_job(tmp_path / "out", "pictures", "--count", "7", "--max-rows", "2")
+    assert run_ranks(jobs.writing_pictures, 3, tmp_path, command, on_this_machine) == [
+        (0, n) for n in written
+    ]
+    pixels = np.stack([Image.open(file) for file in sorted((tmp_path / "out").glob("*.png"))])
+    expected = ds.sample(jobs.tiny_pictures(), count=7, steps=5, seed=0, device="cpu").samples.clamp(-1, 1)
+    np.testing.assert_allclose(pixels / 127.5 - 1, expected.permute(0, 2, 3, 1), atol=0.004)
 
 
 @on_linux

@@ -2,10 +2,11 @@
 
 import json
 import math
+import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain, islice
 from itertools import count as counter
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
+from diffsamp.distributed import from_first_rank, rank_and_size
 from diffsamp.files import replacing, write_text
 from diffsamp.models.checkpoints import read_config
 from diffsamp.pictures import grid_image, is_image, plot_points, to_pixels
@@ -98,14 +100,16 @@ def _stored(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: int(file.stem))
 
 
-def _numbered(folder: Path, count: int, shape: tuple[int, ...], indices: Iterator[int]) -> Write:
+def _numbered(
+    folder: Path, count: int, shape: tuple[int, ...], indices: Iterator[int], own: slice = slice(None)
+) -> Write:
     """A file for each image, or for each chunk of anything else, named after its first sample."""
     digits = max(6, len(str(count - 1)))
 
     def write(chunk: np.ndarray) -> None:
         names = list(islice(indices, len(chunk)))
         if is_image(shape):
-            for index, pixels in zip(names, to_pixels(chunk), strict=True):
+            for index, pixels in zip(names[own], to_pixels(chunk[own]), strict=True):
                 with replacing(folder / f"{index:0{digits}}.png") as temporary:
                     grid_image(pixels[None]).save(temporary)
         else:
@@ -127,15 +131,39 @@ def _folder(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
     yield _numbered(path, count, shape, counter())
 
 
+def _discard(chunk: np.ndarray) -> None:
+    pass
+
+
 @contextmanager
 def job_writer(
     path: Path, count: int, shape: tuple[int, ...], settings: Callable[[], dict[str, Any]]
 ) -> Iterator[tuple[Write, list[range]]]:
-    """A writer, and the samples that it still needs. A folder resumes a job with the same `settings`."""
-    if _kind(path):
-        with writer(path, count, shape) as write:
-            yield write, [range(count)]
-        return
+    """A writer, and the samples that it still needs. A folder resumes a job with the same `settings`.
+
+    Under torchrun, every rank is given every chunk, and rank 0 writes them.
+    """
+    rank, ranks = rank_and_size()
+    write: Write = _discard
+    with ExitStack() as stack:
+        missing = [range(count)]
+        if rank == 0 and _kind(path):
+            write = stack.enter_context(writer(path, count, shape))
+        elif rank == 0:
+            missing = stack.enter_context(_resumed(path, count, settings()))
+        ends = from_first_rank([end for part in missing for end in (part.start, part.stop)])
+        missing = list(map(range, ends[::2], ends[1::2]))
+        # One rank cannot encode pictures as fast as eight draw them, and ranks of one machine share its disk.
+        writers = ranks if is_image(shape) and os.environ.get("LOCAL_WORLD_SIZE") == str(ranks) else 1
+        if rank < writers and not _kind(path):
+            write = _numbered(path, count, shape, chain.from_iterable(missing), slice(rank, None, writers))
+        yield write, missing
+        from_first_rank([])  # waits until all have written
+
+
+@contextmanager
+def _resumed(path: Path, count: int, settings: dict[str, Any]) -> Iterator[list[range]]:
+    """Hold the folder, and yield the samples that it lacks."""
     if not (path / MANIFEST).exists():
         _claim(path)
     try:
@@ -143,15 +171,14 @@ def job_writer(
     except Timeout as error:
         raise ValueError(f"another run is writing to '{path}'") from error
     with lock:
-        wanted, files = {"version": MANIFEST_VERSION, "count": count, **settings()}, _stored(path)
+        wanted, files = {"version": MANIFEST_VERSION, "count": count, **settings}, _stored(path)
         if files:
             _check_same_job(path, wanted)
         else:
             write_text(path / MANIFEST, json.dumps(wanted, indent=1) + "\n")
         for leftover in path.glob(".????????????.partial.*"):  # of a process that was killed
             leftover.unlink()
-        missing = list(_gaps(files, count))
-        yield _numbered(path, count, shape, chain.from_iterable(missing)), missing
+        yield list(_gaps(files, count))
 
 
 def _check_same_job(folder: Path, wanted: dict[str, Any]) -> None:

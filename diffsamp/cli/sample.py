@@ -4,7 +4,6 @@ import hashlib
 import os
 import time
 import warnings
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,7 +23,7 @@ from diffsamp.cli.options import (
     shows_progress,
 )
 from diffsamp.cli.outputs import job_writer
-from diffsamp.distributed import TIMEOUT, DistributedSampler, from_first_rank, launched, rank_and_size
+from diffsamp.distributed import TIMEOUT, DistributedSampler, launched, rank_and_size
 from diffsamp.errors import ConvergenceWarning, check_choice, check_integer
 from diffsamp.methods import DEFAULT_STEPS, METHODS
 from diffsamp.models.base import Model
@@ -128,24 +127,17 @@ def sample(
             "guidance": target.guidance,
         } | {name: context.params[name] for name in ("seed", "segments", "tolerance", "sweeps", "precision")}
 
-    leads = rank_and_size()[0] == 0  # only this rank writes, so machines need no shared disk
     rounds, started = 0, time.perf_counter()
     warnings.simplefilter("ignore", ConvergenceWarning)  # it becomes the error below
-    output: AbstractContextManager = (
-        job_writer(out, count, shape, settings) if leads else nullcontext((None, []))
-    )
-    with output as (write, missing):
-        ends = from_first_rank([end for part in missing for end in (part.start, part.stop)])
-        parts = list(map(range, ends[::2], ends[1::2]))
+    with job_writer(out, count, shape, settings) as (write, parts):
         for chunk in sampler.chunks(count=count, seed=seed, parts=parts, progress=shows_progress()):
             if not chunk.converged:
                 raise ValueError(f"{sweeps} sweeps did not converge, so nothing more was written")
-            if write is not None:
-                write(chunk.samples.cpu().numpy())
+            write(chunk.samples.cpu().numpy())
             rounds = max(rounds, chunk.rounds)
     made = sum(map(len, parts))
     kept = f" The other {count - made:,} were already there." if made < count else ""
-    if leads:
+    if rank_and_size()[0] == 0:
         print(
             f"Wrote {made:,} samples to {out} ({rounds} rounds, {time.perf_counter() - started:.1f} s).{kept}"
         )

@@ -46,7 +46,7 @@ class Analytic(Model):
         self._exact = parameters
         self._copies: dict[tuple[torch.device, torch.dtype], Any] = {}
 
-    def _copy_like(self, x: Tensor) -> tuple[Tensor, ...]:
+    def _copy_like(self, x: Tensor) -> tuple[Any, ...]:
         return tuple(part.to(x.dtype).to(x.device, non_blocking=True) for part in self._exact)
 
     def _parameters_like(self, x: Tensor) -> Any:
