@@ -88,11 +88,13 @@ def attention_estimate(x: Tensor, sigma: Tensor, components: Components, score: 
 def tiled_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
     tile = CPU_TILE if x.is_cpu else DEVICE_TILE
     rows = min(len(x), max(tile // max(components.means.shape), int(tile**0.5)))
+    if rows == len(x):
+        return _estimate_rows(x, sigma, components, score, tile // rows).contiguous()
     parts = [
         _estimate_rows(part, level, components, score, tile // rows)
         for part, level in zip(x.split(rows), sigma.split(rows), strict=True)
     ]
-    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+    return torch.cat(parts)
 
 
 def _estimate_rows(x: Tensor, sigma: Tensor, components: Components, score: bool, width: int) -> Tensor:
@@ -102,8 +104,8 @@ def _estimate_rows(x: Tensor, sigma: Tensor, components: Components, score: bool
     columns = x.T.contiguous() if few else x.T
     wide = columns.to(wide_means.dtype)
     noise, squares = sigma.to(wide.dtype).square(), None if shared else wide.square().sum(0)
-    peak = torch.full_like(noise, torch.finfo(wide.dtype).min)
-    mass = strength = kept = centre = torch.zeros_like(sigma)
+    lowest = torch.finfo(wide.dtype).min  # a finite peak, since a whole tile may have no weight
+    peak = sums = earlier = centre = sigma  # unread in the first tile
     for first in range(0, len(means), width):
         part = slice(first, first + width)
         if len(wide_means):
@@ -116,21 +118,22 @@ def _estimate_rows(x: Tensor, sigma: Tensor, components: Components, score: bool
         logits = torch.addcdiv(log_weights[part, None].to(wide.dtype), distances, spread, value=-0.5)
         if not shared:
             logits.sub_(spread.log(), alpha=x.shape[1] / 2)
-        old_peak, peak = peak, peak.maximum(logits.detach().amax(0))
-        posterior = _exp(logits.sub_(peak).to(x.dtype))
-        fade, spread = _exp((old_peak - peak).to(x.dtype)), spread.to(x.dtype)
-        mass = mass * fade + posterior.sum(0)
-        pull, earlier = posterior if shared else posterior / spread, strength * fade
-        strength = mass if shared else earlier + pull.sum(0)
-        if not shared:
-            kept = kept * fade + variances[part] @ pull
+        highest = logits.detach().amax(0)
+        old_peak, peak = peak, peak.maximum(highest) if first else highest.clamp_(min=lowest)
+        posterior, spread = _exp(logits.sub_(peak).to(x.dtype)), spread.to(x.dtype)
+        pull = posterior if shared else posterior / spread
+        terms = [pull.sum(0)] if shared else [pull.sum(0), posterior.sum(0), variances[part] @ pull]
+        if first:
+            earlier = sums * _exp((old_peak - peak).to(x.dtype))
+        sums = torch.stack(terms) + earlier if first else torch.stack(terms)
         # A running mean, unlike a sum divided at the end, returns a lone component's mean exactly.
-        divisor = strength.clamp(min=torch.finfo(x.dtype).tiny)
+        divisor = sums[0].clamp(min=torch.finfo(x.dtype).tiny)
         newer = means[part].T @ (pull / divisor) if few else ((pull / divisor).T @ means[part]).T
-        centre = newer.addcmul_(centre, earlier / divisor) if first else newer
+        centre = newer.addcmul_(centre, earlier[0] / divisor) if first else newer
 
-    strength, kept = (1 / spread, variances / spread) if shared else (strength / mass, kept / mass)
-    return (strength * (centre - columns) if score else torch.lerp(centre, columns, kept)).T
+    if score:
+        return ((centre - columns) * (1 / spread if shared else sums[0] / sums[1])).T
+    return torch.lerp(centre, columns, variances / spread if shared else sums[2] / sums[1]).T
 
 
 def _exp(logits: Tensor) -> Tensor:
