@@ -1,16 +1,16 @@
 """The quickest way to reach an error on a model and a device, found by trying."""
 
 import math
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from time import perf_counter
+from functools import partial
 from typing import Any
 
 import torch
 
 from diffsamp.bench.accuracy import Testbed
 from diffsamp.bench.reference import reference_steps
+from diffsamp.bench.timing import quartiles
 from diffsamp.metrics import mean_interval
 from diffsamp.plans import Plan
 from diffsamp.sampling import sample
@@ -58,11 +58,12 @@ class Search:
                 self._try(name, plan.rounds, plan.processors)
         for trial in sequential:
             self._sweep(trial.name, trial.steps)
-        finalists = self._finalists()
+        if not (finalists := self._finalists()):
+            return None
         times = self._time([self._settings(trial.name, trial.steps, trial.processors) for trial in finalists])
         for trial, seconds in zip(finalists, times, strict=True):
             trial.seconds = seconds
-        return finalists[times.index(min(times))] if finalists else None
+        return finalists[times.index(min(times))]
 
     @property
     def most_steps(self) -> int:
@@ -125,18 +126,17 @@ class Search:
         return self._round_seconds[width]
 
     def _time(self, contenders: list[dict[str, Any]], copies: int = 1) -> list[float]:
-        """Median seconds, taking turns. `sample` waits for the device before it returns."""
-        count = self.count * copies
-        model = self.testbed.model.for_rows(torch.arange(count))
+        """Median seconds for each."""
+        count, device = self.count * copies, torch.device(self.device or self.testbed.noise.device)
+        job = partial(
+            sample, self.testbed.model.for_rows(torch.arange(count)), count=count, seed=0, device=device
+        )
+        works = [partial(job, **settings) for settings in contenders]
+        times = quartiles(works, device, 1)
         # A GPU's first run also captures a graph and picks kernels.
-        turns = 3 if self.testbed.noise.is_cuda else 1
-        times: list[list[float]] = [[] for _ in contenders]
-        while times and (len(times[0]) < turns or max(map(sum, times)) < CHEAP):
-            for settings, seconds in zip(contenders, times, strict=True):
-                started = perf_counter()
-                sample(model, count=count, seed=0, device=self.device, **settings)
-                seconds.append(perf_counter() - started)
-        return [*map(statistics.median, times)]
+        if device.type != "cpu" or min(times)[1] < CHEAP:
+            times = quartiles(works, device, 5)
+        return [median for _, median, _ in times]
 
 
 def _crossing(short: Trial, enough: Trial) -> int:

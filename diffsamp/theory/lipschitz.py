@@ -64,7 +64,7 @@ def estimate_lipschitz(
 
     Args:
         shape, count: as for `sample`. The points are the model's own samples, with fresh noise added.
-        data: clean points in the model's scale, in place of those samples.
+        data: clean points on the network's scale, in place of those samples.
         levels: values of σ, or how many to spread evenly in log σ over the model's range. Up to four
             more are then added around the peak.
         iteration: `iterations`, `gradients` and `max_rows`; see `jacobian_norm`.

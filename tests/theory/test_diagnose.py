@@ -2,6 +2,7 @@ import json
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import diffsamp as ds
 from diffsamp import diagnosis
-from diffsamp.bench import accuracy
+from diffsamp.bench import accuracy, timing
 from diffsamp.bench.reference import converged
 from diffsamp.cli import main
 from diffsamp.metrics import errors
@@ -45,9 +46,9 @@ def search_on_a_device(monkeypatch, seconds_a_call, error=0.002, **settings):
         clock[0] += seconds_a_call(len(x))
         return network(x, t)
 
-    monkeypatch.setattr(diagnosis, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     testbed = accuracy.Testbed(ds.wrap(timed, SCHEDULES["betas"], shape=(16,)), 16)
-    search = diagnosis.Search(testbed, error, 2, **settings)
+    search = diagnosis.Search(testbed, error, 2, device="cpu", **settings)
     return search, search.quickest()
 
 

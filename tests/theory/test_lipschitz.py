@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import diffsamp as ds
 from diffsamp.reproduce.two_modes import two_modes
 from diffsamp.theory import estimate_lipschitz, jacobian_norm
+from diffsamp.training import from_array, train
 from helpers import SCHEDULES, VARIANCE, gaussian_model, gaussian_network
 
 
@@ -85,6 +86,17 @@ def test_a_unet_matches_its_full_jacobian(checkpoint):
     with torch.inference_mode():
         found = jacobian_norm(model, x.clone(), 1.0, iterations=12)
     assert found.item() == pytest.approx(torch.linalg.matrix_norm(jacobian.flatten(1), 2).item(), rel=0.02)
+
+
+def test_the_units_of_training_data_do_not_matter(tmp_path):
+    data = ds.randn((64, 2), 0).numpy()
+    plain, scaled = (
+        estimate_lipschitz(
+            train(from_array(values), tmp_path / name, steps=20, width=8), count=4, levels=[1, 0.3]
+        )
+        for name, values in [("plain", data), ("scaled", 1000 + 64 * data)]
+    )
+    torch.testing.assert_close(plain.norms, scaled.norms, rtol=1e-3, atol=0)
 
 
 def test_each_point_keeps_its_conditioning_across_calls():
