@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -66,7 +67,14 @@ def diagnose(
     print(f"Solving {test_count:,} test samples to convergence.", flush=True)
     testbed = Testbed(target, test_count, seed)
     search = Search(
-        testbed, error, timed, list(dict.fromkeys(method)), plans, processors, device, _print_trial
+        testbed,
+        error,
+        timed,
+        list(dict.fromkeys(method)),
+        plans,
+        processors,
+        device,
+        partial(_print_trial, error),
     )
     best = search.quickest()
     panels, command = [_error_panel(search)], None
@@ -117,8 +125,9 @@ def _describe(trial: Trial) -> str:
     )
 
 
-def _print_trial(trial: Trial) -> None:
-    print("  enough " if trial.excess <= 1 else "  short  ", _describe(trial), flush=True)
+def _print_trial(error: float, trial: Trial) -> None:
+    verdict = "enough" if trial.excess <= 1 else "unsure" if trial.error <= error else "short"
+    print(f"  {verdict:7} {_describe(trial)}", flush=True)
 
 
 def _sample_command(model: str, **options: object) -> str:

@@ -38,6 +38,15 @@ def test_the_pasted_command_meets_the_error_on_fresh_noise(capsys):
     assert 2 < max(smoothness["curves"][0]["y"]) < 10
 
 
+def test_the_pasted_command_runs_the_shipped_plan_that_won(capsys, monkeypatch):
+    monkeypatch.setattr("diffsamp.shipped.FOLDERS", {None: "ring"})
+    monkeypatch.setattr("diffsamp.shipped.config_path", Path)
+    ds.calibrate(TARGETS["ring"](), rounds=8, trials=1).save("plans/ring/8x1.json")
+    options = "--error 0.08 --method ddim --processors 1 --test-count 512 --no-smoothness"
+    assert main(advice(capsys, "ring", *options.split())) == 0
+    assert "shipped plan 8x1" in capsys.readouterr().out
+
+
 def search_on_a_device(monkeypatch, seconds_a_call, error=0.002, **settings):
     """A search whose clock is moved by model calls alone."""
     network, clock = gaussian_network("betas", "epsilon"), [0.0]
