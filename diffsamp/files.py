@@ -1,10 +1,12 @@
-"""Atomic writes."""
+"""Atomic writes, and locks on output folders."""
 
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 
 def _temporary_beside(path: str | os.PathLike[str]) -> tuple[Path, Path]:
@@ -36,3 +38,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`."""
+    try:
+        lock = FileLock(folder / ".diffsamp.lock").acquire(timeout=0)
+    except Timeout as error:
+        raise ValueError(f"another run is writing to '{folder}'") from error
+    with lock:
+        yield

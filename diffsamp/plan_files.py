@@ -7,21 +7,18 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from diffsamp.bands import Bands
 from diffsamp.files import write_text
 from diffsamp.plans import TablePlan
+from diffsamp.records import Record
 from diffsamp.schedules import NoiseSchedule
 
 VERSION = 1
 MOST_BYTES = 64 * 2**20
 MOST_ELEMENTS = 2**27
 PROBES = 9
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 def _probes(schedule: NoiseSchedule) -> list[float]:
@@ -100,11 +97,7 @@ def from_record(record: Any) -> TablePlan:
         raise ValueError('it does not say "format": "diffsamp-plan"')
     if record.get("version") != VERSION:
         raise ValueError(f"its format version is {record.get('version')!r}, and this release reads {VERSION}")
-    try:
-        file = PlanFile.model_validate(record)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    file = PlanFile.checked(record, "bad field")
     bands = None
     if file.bands is not None:
         if file.fitted_for is None or math.prod(file.fitted_for.shape) > MOST_ELEMENTS:

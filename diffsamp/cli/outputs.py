@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from diffsamp.distributed import from_first_rank, rank_and_size
-from diffsamp.files import replacing, write_text
+from diffsamp.files import locked, replacing, write_text
 from diffsamp.models.checkpoints import read_config
 from diffsamp.pictures import grid_image, is_image, plot_points, to_pixels
 
@@ -166,11 +165,7 @@ def _resumed(path: Path, count: int, settings: dict[str, Any]) -> Iterator[list[
     """Hold the folder, and yield the samples that it lacks."""
     if not (path / MANIFEST).exists():
         _claim(path)
-    try:
-        lock = FileLock(path / ".diffsamp.lock").acquire(timeout=0)
-    except Timeout as error:
-        raise ValueError(f"another run is writing to '{path}'") from error
-    with lock:
+    with locked(path):
         wanted, files = {"version": MANIFEST_VERSION, "count": count, **settings}, _stored(path)
         if files:
             _check_same_job(path, wanted)

@@ -23,7 +23,6 @@ from diffsamp.seeds import sample_keys
 
 Prompts = Annotated[list[str] | None, typer.Option(help="Run MODEL as a text pipeline. May be repeated.")]
 NegativePrompt = Annotated[str | None, typer.Option(help="With --prompt.")]
-Guidance = Annotated[float | None, typer.Option(help="With --prompt; by default the pipeline's.")]
 Size = Annotated[str | None, typer.Option(metavar="WIDTHxHEIGHT", help="With --prompt, in pixels.")]
 
 LIBRARIES = (None, "diffusers", "transformers", "stable_diffusion", "diffsamp.diffusers")
@@ -43,7 +42,7 @@ def call_options(
         options |= {"width": int(width), "height": int(height)}
     options = _chosen(options)
     if options and not prompts:
-        raise ValueError("--negative-prompt, --guidance and --size apply with --prompt")
+        raise ValueError("--negative-prompt and --size apply with --prompt")
     return options
 
 

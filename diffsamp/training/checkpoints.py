@@ -10,15 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from diffsamp.files import replacing
+from diffsamp.files import locked, replacing
 from diffsamp.models.checkpoints import TRAINED_MANIFEST, read_config
+from diffsamp.records import Record
 from diffsamp.training.data import Description
-from diffsamp.training.settings import Record, Settings
+from diffsamp.training.settings import Settings
 
 VERSION = 1
 Part = Literal["model", "resume"]  # the averaged weights; the raw ones with the optimizer's state
@@ -80,11 +80,7 @@ def claimed(folder: Path, resume: bool) -> Iterator[Manifest | None]:
     if folder.is_file():
         raise ValueError(f"{folder} is a file, not a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".diffsamp.lock").acquire(timeout=0)
-    except Timeout as error:
-        raise ValueError(f"another run is training in {folder}") from error
-    with lock:
+    with locked(folder):
         if (folder / TRAINED_MANIFEST).exists():
             if not resume:
                 raise ValueError(f"{folder} already holds a run; add --resume, or choose another folder")

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from diffsamp.records import Record
 from diffsamp.training.folders import read_pictures
-from diffsamp.training.settings import Record
 from diffsamp.training.tables import read_table
 
 MOST_CLASSES = 10_000

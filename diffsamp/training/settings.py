@@ -2,22 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from diffsamp import plan_files
+from diffsamp.records import Record
 
 # The others decide what the stored weights and optimizer state mean.
 ADJUSTABLE = ("steps", "batch", "lr", "ema", "precision")
-
-
-class Record(plan_files.Record):
-    @classmethod
-    def checked(cls, values: dict[str, Any], source: str) -> Self:
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise ValueError(f"{source}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
 
 
 class Settings(Record):

@@ -105,7 +105,7 @@ def test_a_run_is_never_spoilt(tmp_path, data, options, cause):
 
 
 def test_a_folder_in_other_use_is_refused(tmp_path):
-    with claimed(tmp_path, False), pytest.raises(ValueError, match="another run is training"):
+    with claimed(tmp_path, False), pytest.raises(ValueError, match="another run is writing"):
         train(VECTORS, tmp_path, resume=True)
     (tmp_path / "notes.txt").touch()
     with pytest.raises(ValueError, match="holds other files"):
