@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check plans
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -27,3 +27,8 @@ gpu-check: GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 gpu-check:
 	$(GPU_PYTHON) -m pytest tests/test_cuda.py
 	PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) benchmarks/gpu_check.py
+
+CALIBRATE := $(BIN)/diffsamp calibrate google/ddpm-cifar10-32 --out configs/plans/ddpm-cifar10-32
+plans: $(READY)
+	$(CALIBRATE) --rounds 5 --rounds 7 --rounds 10 --rounds 20 --trials 18
+	$(CALIBRATE) --rounds 5 --rounds 7 --rounds 10 --processors 8 --trials 1

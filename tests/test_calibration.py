@@ -10,6 +10,7 @@ import diffsamp as ds
 from diffsamp import calibration
 from diffsamp.bands import Bands, transform
 from diffsamp.bench.reference import converged
+from diffsamp.calibration.aim import best_aim
 from diffsamp.cli import main
 from diffsamp.engine import graphs, rounds
 from diffsamp.metrics import errors
@@ -62,7 +63,7 @@ def test_bands_solve_a_textured_gaussian_almost_exactly(banded):
 @pytest.mark.parametrize("processors", [1, 3])
 def test_a_plan_beats_auto_on_fresh_noise_as_reported(name, processors):
     model = targets.latent(SCHEDULES[name], guidance=2)
-    plan = ds.calibrate(model, 5, processors, trials=8, progress=False)
+    plan = ds.calibrate(model, 5, processors, trials=18, progress=False)
     result, error = ds.sample(model, count=1, plan=plan), fresh_error(model, plan=plan)
     assert (result.rounds, result.evaluations) == (5, 5 * processors)
     assert error < fresh_error(model, steps=5)
@@ -88,8 +89,8 @@ def test_a_fit_that_does_not_win_gives_auto(monkeypatch):
     fit = calibration.fit_weights
 
     def spoiled(*arguments):
-        plan, error = fit(*arguments)
-        return replace(plan, weights=1.5 * plan.weights), error
+        found = fit(*arguments)
+        return found._replace(plan=replace(found.plan, weights=1.5 * found.plan.weights))
 
     monkeypatch.setattr(calibration, "fit_weights", spoiled)
     plan = ds.calibrate(targets.ring(), 8, 2, trials=1, progress=False)
@@ -211,3 +212,12 @@ def test_the_command_uses_a_shipped_plan_and_it_matches_a_long_run(tmp_path, cap
     assert "shipped plan 10x1" in capsys.readouterr().out
     long_run = ds.sample(ds.load(name), count=2, seed=0, steps=40).samples.cpu()
     assert errors(torch.from_numpy(np.load(out)), long_run).mean() < 0.02
+
+
+def test_the_aim_minimises_a_linear_residual():
+    slopes, best = ds.randn((8, 5, 40), 0), np.linspace(-1, 1, 8)
+    floor = 0.01 * ds.randn((5, 40), 1)
+    found = best_aim(
+        lambda aim: floor + torch.tensordot(torch.from_numpy(aim.ravel() - best).float(), slopes, 1)
+    )
+    np.testing.assert_allclose(found.ravel(), best, atol=0.02)

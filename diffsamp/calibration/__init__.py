@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from diffsamp.calibration import aim as aiming
 from diffsamp.calibration import teacher as teaching
 from diffsamp.calibration.search import search
-from diffsamp.calibration.student import fit_weights
+from diffsamp.calibration.student import Fit, fit_weights
 from diffsamp.calibration.teacher import Teacher
 from diffsamp.errors import check_integer
 from diffsamp.methods import make_plan
@@ -23,7 +24,7 @@ from diffsamp.sampling import sample
 __all__ = ["Teacher", "calibrate", "make_teacher"]
 
 BUDGET = 30_000
-TRIALS = 30
+TRIALS = 40
 MOST_ROUNDS = 64
 MOST_PROCESSORS = 32
 # Small samples hold few numbers to regress on, so they need more trajectories.
@@ -35,7 +36,7 @@ def make_teacher(
 ) -> Teacher:
     """The teacher that `calibrate` would make: at most half of the budget."""
     shape = model.shape if shape is None else tuple(shape)
-    each = teaching.STEPS * model.rows_per_sample
+    each = (teaching.STEPS + teaching.RANKING_STEPS) * model.rows_per_sample
     affordable = check_integer("budget", budget, 16 * each) // (2 * each)
     small = shape is not None and math.prod(shape) < SMALL_SAMPLE
     return Teacher(model, min(affordable, 2048 if small else 64), shape=shape, **options)
@@ -66,7 +67,7 @@ def calibrate(
             `prompts` and its call options as further arguments.
         shape: of one sample, for a model that does not know it.
         budget: the most model evaluations, the teacher's and guidance's second rows included.
-        trials: the most grids to try.
+        trials: the most trial fits. From 10 on, ten go to the aim and the rest to the grid.
         teacher: from `make_teacher`, to share its cost between plans.
     """
     check_integer("rounds", rounds, 1, MOST_ROUNDS)
@@ -78,7 +79,7 @@ def calibrate(
     elif teacher.source is not model:
         raise ValueError("this teacher was made for another model")
 
-    held_out, left = teacher.count // 4, (budget - teacher.evaluations) // model.rows_per_sample
+    held_out, left = teacher.held_out, (budget - teacher.evaluations) // model.rows_per_sample
     # Where the budget cannot pay for the fit on every trajectory, the fit takes fewer.
     fitted = min(teacher.count - held_out, (left - held_out * rounds) // (rounds * processors) - held_out)
     if fitted < 4:
@@ -96,22 +97,29 @@ def calibrate(
     with tqdm(
         total=trials,
         desc=f"Calibrating {rounds}×{processors}",
-        unit="grid",
+        unit="fit",
         leave=False,
         disable=not progress,
     ) as bar:
 
-        def trial(levels: np.ndarray) -> float:
+        def trial(levels: np.ndarray, aim: np.ndarray = aiming.STRAIGHT) -> Fit:
             nonlocal spent
             spent += searched * levels.size
             bar.update()
-            return fit_weights(teacher, levels, searched)[1]
+            return fit_weights(teacher, levels, searched, aim)
 
-        plan, _ = fit_weights(teacher, search(teacher, rounds, processors, trials, trial), fitted)
+        aims = trials >= aiming.RUNS and rounds > 1
+        levels = search(
+            teacher, rounds, processors, trials - aims * aiming.RUNS, lambda grid: trial(grid).error
+        )
+        aim = aiming.best_aim(lambda aim: trial(levels, aim).residuals) if aims else aiming.STRAIGHT
+        plan = fit_weights(teacher, levels, fitted, aim).plan
 
     auto = make_plan(model.schedule, "auto", rounds)
     assert isinstance(auto, TablePlan)
-    ours, baseline = (_held_out_errors(teacher, each, held_out) for each in (plan, auto))
+    ours, baseline = (
+        teacher.errors(torch.arange(teacher.count)[-held_out:], plan=each) for each in (plan, auto)
+    )
     gain = baseline - ours
     if not gain.mean() > gain.std() / math.sqrt(held_out):
         plan, ours = auto, baseline
@@ -154,10 +162,3 @@ def _as_model(model: Any, pipeline_options: dict[str, Any]) -> Model:
     from diffsamp.diffusers import pipeline_model
 
     return pipeline_model(model, **pipeline_options)
-
-
-def _held_out_errors(teacher: Teacher, plan: Plan, count: int) -> torch.Tensor:
-    rows = torch.arange(teacher.count - count, teacher.count)
-    settings: dict[str, Any] = {"max_rows": teacher.max_rows, "device": teacher.device, "check_finite": False}
-    samples = sample(teacher.model.for_rows(rows), noise=teacher.noise[rows], plan=plan, **settings).samples
-    return errors(samples.cpu(), teacher.samples[rows])

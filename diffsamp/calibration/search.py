@@ -18,11 +18,11 @@ def grid(teacher: Teacher, rounds: int, nodes: int, moves: np.ndarray) -> np.nda
     schedule, scale = teacher.model.schedule, teacher.scale
     reach = (rounds if nodes == 1 else rounds * nodes**0.3) / 10
     usual = [
-        0.09 * scale * reach**-2.2,
-        75 * scale * reach**0.8,
-        0.55 * scale,
-        15 * scale,
-        1 + 0.25 * np.log2(nodes),
+        0.09 * scale * reach**-2.7,
+        200 * scale * reach**1.3,
+        1.3 * scale * reach**0.5,
+        15 * scale * reach**0.5,
+        1 + 0.4 * np.log2(nodes),
     ]
     usual[:2] = np.clip(usual[:2], schedule.sigma_min, schedule.sigma_max)
     bottom, top, low_knee, high_knee, span = usual * np.exp(moves)

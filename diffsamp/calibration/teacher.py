@@ -8,11 +8,13 @@ from torch import Tensor
 
 from diffsamp.bands import Bands
 from diffsamp.errors import check_integer
+from diffsamp.metrics import errors
 from diffsamp.models.base import Model, default_device
 from diffsamp.sampling import Preview, sample
 from diffsamp.seeds import randn
 
 STEPS = 64
+RANKING_STEPS = 10
 
 
 class Teacher:
@@ -59,6 +61,30 @@ class Teacher:
         # The first level may be infinite, and rounded times may repeat.
         self._levels, where = np.unique(levels[1:], return_index=True)
         self._where = where + 1
+        self.held_out = count // 4
+        self._put_hardest_first()
+
+    def _put_hardest_first(self) -> None:
+        """A few trajectories make most of the mean error, so the grid search should see those."""
+        rows = torch.arange(self.count)
+        fitted = rows[: self.count - self.held_out]
+        order = torch.cat(
+            [self.errors(fitted, steps=RANKING_STEPS).argsort(descending=True), rows[len(fitted) :]]
+        )
+        self.model, self.noise, self.samples = (
+            self.model.for_rows(order),
+            self.noise[order],
+            self.samples[order],
+        )
+        for states in self._states:
+            states.copy_(states[order])
+        self.evaluations += len(fitted) * RANKING_STEPS * self.model.rows_per_sample
+
+    def errors(self, rows: Tensor, **settings: Any) -> Tensor:
+        """The errors of a sampler on the trajectories `rows`."""
+        settings |= {"max_rows": self.max_rows, "device": self.device, "check_finite": False}
+        samples = sample(self.model.for_rows(rows), noise=self.noise[rows], **settings).samples
+        return errors(samples.cpu(), self.samples[rows])
 
     @property
     def highest(self) -> float:
@@ -67,8 +93,6 @@ class Teacher:
 
     def state(self, sigma: float) -> Tensor:
         """data + σ·noise on each trajectory, by cubic interpolation in log σ."""
-        if sigma == 0:
-            return self.samples
         first = int(np.clip(np.searchsorted(self._levels, sigma) - 2, 0, len(self._levels) - 4))
         levels = self._levels[first : first + 4]
         powers = np.vander(np.log(levels / sigma), increasing=True)
@@ -77,3 +101,7 @@ class Teacher:
         return torch.tensordot(
             torch.from_numpy(weights).float(), self._states[self._where[first : first + 4]], 1
         )
+
+    def denoised(self, sigma: float) -> Tensor:
+        """The estimate of the data on each trajectory, from the trajectory's own slope."""
+        return self.state(sigma) - (self.state(1.02 * sigma) - self.state(0.98 * sigma)) / 0.04

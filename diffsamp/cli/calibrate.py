@@ -21,7 +21,7 @@ def calibrate(
     budget: Annotated[
         int, typer.Option(help="The most model evaluations a plan, with the teacher's.")
     ] = calibration.BUDGET,
-    trials: Annotated[int, typer.Option(help="The most grids to try for a plan.")] = calibration.TRIALS,
+    trials: Annotated[int, typer.Option(help="The most trial fits for a plan.")] = calibration.TRIALS,
     seed: int = 0,
     max_rows: Annotated[int | None, typer.Option(help="Rows in one model call; bounds memory.")] = None,
     device: Device = None,
