@@ -68,6 +68,7 @@ def check(races: list[Race], device: torch.device, elements: int | None = None) 
             sound, reason = False, f"failed with {type(error).__name__}"
         rows.append([race.name, "–", "–", "–", "not measured", reason])
     print(markdown_table(report.TARGET_HEADER, rows))
+    print("\nThe UNet's rows judge time alone; `diffsamp bench accuracy` compares their errors.")
     return sound
 
 
