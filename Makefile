@@ -23,7 +23,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # Installs nothing, so that it runs offline in the GPU machine's own environment.
-gpu-check: GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
+gpu-check: GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check:
 	$(GPU_PYTHON) -m pytest tests/test_cuda.py
 	PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) benchmarks/gpu_check.py

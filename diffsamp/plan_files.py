@@ -26,6 +26,10 @@ def _probes(schedule: NoiseSchedule) -> list[float]:
     return schedule.uniform_in_time(PROBES).tolist()
 
 
+def _named(kind: str, sigmas: list[float]) -> str:
+    return "{} with σ from {:.4g} through {:.4g} to {:.4g}".format(kind, *sigmas[:: PROBES // 2])
+
+
 class FittedFor(Record):
     """The model that a calibrated plan belongs to."""
 
@@ -46,9 +50,8 @@ class FittedFor(Record):
             _probes(schedule), self.sigmas, rtol=0.01, atol=0
         ):
             raise ValueError(
-                f"the plan was fitted for another noise schedule: {self.schedule} with σ from {self.sigmas[0]:.4g} "
-                f"through {self.sigmas[PROBES // 2]:.4g} to {self.sigmas[-1]:.4g}, where this model has {schedule.kind} "
-                "with σ from {:.4g} through {:.4g} to {:.4g}".format(*_probes(schedule)[:: PROBES // 2])
+                f"the plan was fitted for another noise schedule: {_named(self.schedule, self.sigmas)}, "
+                f"where this model has {_named(schedule.kind, _probes(schedule))}"
             )
         if shape is not None and tuple(shape) != self.shape:
             raise ValueError(f"the plan was fitted for samples of shape {self.shape}, not {tuple(shape)}")

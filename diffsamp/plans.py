@@ -120,7 +120,8 @@ class TablePlan(Plan):
             nodes,
         ):
             raise ValueError(
-                f"carry {self.carry.shape} and weights {self.weights.shape} do not match {rounds} rounds of {nodes} nodes"
+                f"carry {self.carry.shape} and weights {self.weights.shape} do not match "
+                f"{rounds} rounds of {nodes} nodes"
             )
         if not ((self.sigmas[:-1] > 0).all() and (self.sigmas[-1] >= 0).all()):
             raise ValueError("noise levels must be positive; only the result's may be zero")

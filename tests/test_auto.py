@@ -22,7 +22,9 @@ def test_a_point_mass_is_hit_on_any_grid(sigmas, value):
 
 @given(sigmas=grids)
 def test_weights_stay_moderate_on_uneven_grids(sigmas):
-    assert np.abs(ds.make_plan(SCHEDULES["edm"], sigmas=sigmas).weights).sum(2).max() < 100
+    # A slope between two close nodes needs weights of about 1 / gap.
+    gap = min((gap for gap in -np.diff(np.log(sigmas[:-1])) if gap > 0), default=1)
+    assert np.abs(ds.make_plan(SCHEDULES["edm"], sigmas=sigmas).weights).sum(2).max() < 20 / gap
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

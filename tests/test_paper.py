@@ -71,7 +71,7 @@ def test_figure_2(size):
     assert np.polyfit(np.log(HALF_STEPS), np.log(kl / np.log(HALF_STEPS) ** 4), 1)[0] < -2.7
 
 
-@pytest.mark.parametrize(("method", "steps"), [("paper", 40), ("midpoint", 12)])
+@pytest.mark.parametrize(("method", "steps"), [("paper", 40), ("midpoint", 6)])
 def test_monte_carlo_agrees_with_the_exact_variances(method, steps):
     target, count = paper_gaussian(4, 3), 100_000
     plan = ds.make_plan(target.schedule, method, steps, segments=2, schedule_seed=3)

@@ -16,10 +16,8 @@ from diffsamp.calibration.student import Fit, fit_weights
 from diffsamp.calibration.teacher import Teacher
 from diffsamp.errors import check_integer
 from diffsamp.methods import make_plan
-from diffsamp.metrics import errors
 from diffsamp.models.base import Model
-from diffsamp.plans import Plan, TablePlan
-from diffsamp.sampling import sample
+from diffsamp.plans import TablePlan
 
 __all__ = ["Teacher", "calibrate", "make_teacher"]
 
@@ -87,7 +85,8 @@ def calibrate(
             held_out + processors * (held_out + 4)
         )
         raise ValueError(
-            f"{rounds} rounds on {processors} processors need a budget of at least {least:,} with this teacher"
+            f"{rounds} rounds on {processors} processors need a budget of at least {least:,} "
+            "with this teacher"
         )
     searched = min(fitted, max(16, SMALL_SAMPLE // math.prod(teacher.shape)))
     final_cost = rounds * (held_out + processors * (held_out + fitted))
@@ -147,8 +146,9 @@ def describe(plan: TablePlan) -> str:
         else f"auto has {report['auto_error']:.3g}"
     )
     return (
-        f"{plan.rounds} rounds × {plan.processors}: error {report['error']:.3g} on {report['held_out']:.0f} held-out "
-        f"samples; {outcome} ({report['evaluations']:,.0f} model evaluations)."
+        f"{plan.rounds} rounds × {plan.processors}: error {report['error']:.3g} on "
+        f"{report['held_out']:.0f} held-out samples; {outcome} "
+        f"({report['evaluations']:,.0f} model evaluations)."
     )
 
 

@@ -43,10 +43,10 @@ def warped_grid(schedule: NoiseSchedule, steps: int, bottom: float = 0.0) -> np.
     """Our own grid: nodes are densest where data of the schedule's scale take shape."""
     scale, top = schedule.data_scale, finite_top(schedule, schedule.sigma_max)
     bottom = min(max(bottom, schedule.sigma_min), top / 2 if bottom else top)
-    # Long runs are limited by what happens at the ends, so they thin out less there. At the top, that
-    # is the error of a predicted noise; a flow model has none, and is smooth in its own time.
+    # Long runs are limited by what happens at the ends, so they thin out less there. At the top, a
+    # predicted noise needs the most nodes; a flow model is smooth in its own time.
     thinning = min(1, 20 / steps)
-    knee, power = {"vp": (21, 0.5 * thinning), "edm": (21, 0.5), "flow": (12, 1.0)}[schedule.kind]
+    knee, power = {"vp": (21, 0.5 * thinning), "edm": (21, 0.5), "flow": (12, thinning**0.7)}[schedule.kind]
     high = knee * scale, power
     low = 0.47 * scale * schedule.fineness, 0.7 * thinning**0.3
     levels = warped_levels(np.linspace(0, 1, steps), top, bottom, high, low)
@@ -93,6 +93,7 @@ def checked_grid(sigmas: Tensor | np.ndarray | Sequence[float], schedule: NoiseS
     too_low = levels[-2] < 0.99 * low and schedule.kind != "flow"
     if schedule.bounded and (levels[0] > 1.01 * high or too_low):
         raise ValueError(
-            f"sigmas from {levels[0]:.4g} to {levels[-2]:.4g} leave the model's range, {high:.4g} to {low:.4g}"
+            f"sigmas from {levels[0]:.4g} to {levels[-2]:.4g} leave the model's range, "
+            f"{high:.4g} to {low:.4g}"
         )
     return snapped(levels, schedule)
