@@ -47,7 +47,7 @@ def plot(records: Sequence[Record], title: str, path: Path) -> None:
             ].append(record)
         elif record["error"] and (not record["peer"] or record["name"] == "DDIM trailing"):
             curves[record["name"]].append(record)
-    figure = Figure(figsize=(9, 4), dpi=110, layout="constrained")
+    figure = Figure(figsize=(10, 4), dpi=110, layout="constrained")
     figure.suptitle(title, parse_math=False)
     panels = figure.subplots(1, 2, sharey=True)
     for axes, cost in zip(panels, ("rounds", "evaluations"), strict=True):
@@ -62,7 +62,7 @@ def plot(records: Sequence[Record], title: str, path: Path) -> None:
         axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("RMS distance from the converged sample")
-    panels[1].legend(fontsize="small")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", fontsize="small")
     with replacing(path) as temporary:
         figure.savefig(temporary)
 

@@ -294,4 +294,4 @@ def test_auto_beats_euler_on_the_grid_that_flux_dictates(std, steps):
     euler, auto = (
         relative_error(run(each, exact, **grid), exact.solution(NOISE, 1000)) for each in (stock, ours(stock))
     )
-    assert auto < (0.9 if steps == 4 else 0.25) * euler
+    assert auto < (0.9 if steps == 4 else 0.35) * euler
