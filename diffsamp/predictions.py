@@ -32,6 +32,12 @@ def conversions(prediction: str, sigma: Tensor, alpha: Tensor) -> tuple[Weights,
     raise ValueError(f"unknown prediction {prediction!r}")
 
 
+def to_denoised(prediction: str, x: Tensor, output: Tensor, sigma: Tensor, alpha: Tensor) -> Tensor:
+    """The estimate of the data, from a model's input and output."""
+    from_input, from_output = conversions(prediction, sigma, alpha)[0]
+    return from_input * x + from_output * output
+
+
 def check_prediction(prediction: str, schedule: NoiseSchedule) -> None:
     check_choice("prediction", prediction, PREDICTIONS)
     if prediction in ("epsilon", "score") and schedule.sigma_max >= PURE_NOISE:

@@ -13,7 +13,7 @@ from diffsamp.calibration.teacher import Teacher
 from diffsamp.engine.driver import Driver
 from diffsamp.models.conditioning import select
 from diffsamp.plans import DENOISED, TablePlan
-from diffsamp.predictions import conversions
+from diffsamp.predictions import to_denoised
 
 MOST_OUTPUTS = 24  # that one round weighs; older ones are already in the state
 JITTER = 3e-4  # of the noise level: about what fp16 or TF32 adds to a network's output
@@ -50,8 +50,7 @@ def fit_weights(teacher: Teacher, levels: np.ndarray, count: int, aim: np.ndarra
         time = schedule.seen_time(sigma[..., 0]).float().expand(nodes, count)
         inputs = x.view(nodes, count, *teacher.shape).to(teacher.device), time.to(teacher.device)
         output = driver.evaluate(*inputs, conditioning).reshape(x.shape).cpu()
-        from_input, from_output = conversions(model.prediction, sigma, alpha)[0]
-        return (from_input * x + from_output * output).float()
+        return to_denoised(model.prediction, x, output, sigma, alpha).float()
 
     sigma_by_round = torch.from_numpy(sigmas)[..., None, None]
     start = schedule.start_scale(sigma_by_round[0]) / schedule.alpha(sigma_by_round[0])

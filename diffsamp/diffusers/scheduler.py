@@ -25,7 +25,7 @@ from diffsamp.models.base import per_row
 from diffsamp.models.network import prediction_part
 from diffsamp.plan_files import from_record, to_record
 from diffsamp.plans import Plan, TablePlan
-from diffsamp.predictions import check_prediction, conversions, prediction_from_config
+from diffsamp.predictions import check_prediction, conversions, prediction_from_config, to_denoised
 from diffsamp.schedules import NoiseSchedule
 
 VERSION = 1
@@ -285,8 +285,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         if not self.limits_every_step:
             return output
         sigma = per_row(self.schedule.sigma(time), x)
-        from_input, from_output = conversions(self._prediction, sigma, self.schedule.alpha(sigma))[0]
-        return self._limited(from_input * x + from_output * output)
+        return self._limited(to_denoised(self._prediction, x, output, sigma, self.schedule.alpha(sigma)))
 
     def result(self, samples: Tensor) -> Tensor:
         """A finished run's samples, within the config's range."""

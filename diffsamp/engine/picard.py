@@ -7,7 +7,7 @@ from torch import Tensor
 from diffsamp.engine.run import Run, require_finite
 from diffsamp.errors import ModelOutputError, check_integer, check_positive
 from diffsamp.plans import Plan
-from diffsamp.predictions import conversions
+from diffsamp.predictions import to_denoised
 from diffsamp.schedules import NoiseSchedule
 from diffsamp_kernels.advance import CARRY, FROM_INPUT, FROM_OUTPUT, NOISE, TIME, WEIGHTS
 from diffsamp_kernels.random import normal, split
@@ -127,10 +127,9 @@ class Window(Run):
         stored = torch.addcmul(
             x * self._rows[..., FROM_INPUT, None], outputs, self._rows[..., FROM_OUTPUT, None]
         )
-        from_input, from_output = conversions(
-            self.binding.prediction, self._sigma[..., None], self._alpha[..., None]
-        )[0]
-        denoised = from_input * x + from_output * outputs
+        denoised = to_denoised(
+            self.binding.prediction, x, outputs, self._sigma[..., None], self._alpha[..., None]
+        )
         history = torch.cat([self._past, stored])
         stepped = self._step_each(x, history)
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from diffsamp.engine.coefficients import Binding, state_dtype
 from diffsamp.errors import ModelOutputError
+from diffsamp.models.base import per_row
 from diffsamp.plans import Plan
-from diffsamp.predictions import conversions
+from diffsamp.predictions import to_denoised
 from diffsamp.schedules import NoiseSchedule
 from diffsamp.seeds import keys_from_noise
 
@@ -81,11 +82,11 @@ class Run(ABC):
 
     def denoised(self, output: Tensor) -> Tensor:
         """The estimate of the data that this round's outputs give at its first node."""
-        sigma = self.sigma[0].reshape(-1, *[1] * (len(self.shape) - 1))
-        from_input, from_output = conversions(
-            self.binding.prediction, sigma, self.binding.schedule.alpha(sigma)
-        )[0]
-        return from_input * self.x[0] + from_output * output[0].to(self.binding.dtype)
+        x, binding = self.x[0], self.binding
+        sigma = per_row(self.sigma[0], x)
+        return to_denoised(
+            binding.prediction, x, output[0].to(binding.dtype), sigma, binding.schedule.alpha(sigma)
+        )
 
 
 def require_finite(run: Run, output: Tensor) -> None:

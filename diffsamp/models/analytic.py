@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffsamp.models.base import Model
+from diffsamp.models.base import Model, per_row
 from diffsamp.models.conditioning import Conditioning
 from diffsamp.schedules import EDMSchedule, NoiseSchedule
 from diffsamp_kernels.mixture import Components, mixture_estimate
@@ -76,7 +76,7 @@ class Analytic(Model):
     def __call__(self, x: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         sigma = self.schedule.sigma(time)
         if self.schedule.kind != "edm":
-            x = x / self.schedule.alpha(sigma).reshape(-1, *[1] * len(self.shape))
+            x = x / per_row(self.schedule.alpha(sigma), x)
         return self.denoise(x, sigma)
 
 
