@@ -16,16 +16,18 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest
+	SIMULATE_DEVICE=1 $(BIN)/pytest tests/devices
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Installs nothing, so that it runs offline in the GPU machine's own environment.
 gpu-check: GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check:
-	$(GPU_PYTHON) -m pytest tests/test_cuda.py
+	$(GPU_PYTHON) -m pytest tests/devices
 	PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) benchmarks/gpu_check.py
 
 CALIBRATE := $(BIN)/diffsamp calibrate google/ddpm-cifar10-32 --out configs/plans/ddpm-cifar10-32

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import diffsamp as ds
-from diffsamp.bench.tables import markdown_table
 from diffsamp.models.targets import ring
+from diffsamp.support.tables import markdown_table
 
 COUNT, SEEDS = 20_000, 2
 TARGET = ring()

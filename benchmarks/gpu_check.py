@@ -1,7 +1,7 @@
 """The GPU targets of docs/speed.md. It runs offline from a checkout; a row names any package it lacks."""
 
-import signal
 import sys
+import time
 import tomllib
 import traceback
 from pathlib import Path
@@ -12,18 +12,14 @@ import torch
 import diffsamp as ds
 from diffsamp.bench import speed_report as report
 from diffsamp.bench.speed import Contender, Race, run_race
-from diffsamp.bench.tables import markdown_table
-from diffsamp.bench.timing import bandwidths
+from diffsamp.evaluation.timing import bandwidths
 from diffsamp.exact import exact_variances, gaussian_kl
 from diffsamp.models.targets import paper_gaussian
+from diffsamp.support.tables import markdown_table
 
 CONFIG = Path(__file__).resolve().parent.parent / "configs" / "speed" / "gpu.toml"
-SECONDS = 330  # with the tests, `make gpu-check` stays under eight minutes
+SECONDS = 330  # after which no race starts
 ROUND_SHARE = 0.85
-
-
-class OutOfTime(BaseException):
-    """Not an Exception, which the compiler would catch."""
 
 
 def read_races() -> list[Race]:
@@ -49,10 +45,11 @@ def check(races: list[Race], device: torch.device, elements: int | None = None) 
     rows = [
         ["Round kernel", "bandwidth", against, *report.verdict(ROUND_SHARE, rates["round"] / rates["copy"])]
     ]
-    sound, reason = True, ""
+    sound, deadline = True, time.monotonic() + SECONDS
     for race in races:
+        reason = "out of time"
         try:
-            if reason != "out of time":
+            if time.monotonic() < deadline:
                 records = list(run_race(race, device, CONFIG.parent, rates["copy"]))
                 print(report.tables(records), end="\n\n", flush=True)
                 if race.workload == "paper-gaussian":
@@ -61,8 +58,6 @@ def check(races: list[Race], device: torch.device, elements: int | None = None) 
                 continue
         except ModuleNotFoundError as error:
             reason = f"needs {error.name}"
-        except OutOfTime:
-            reason = "out of time"
         except Exception as error:
             traceback.print_exc()
             sound, reason = False, f"failed with {type(error).__name__}"
@@ -72,16 +67,10 @@ def check(races: list[Race], device: torch.device, elements: int | None = None) 
     return sound
 
 
-def out_of_time(*_: object) -> None:
-    raise OutOfTime
-
-
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         names = ["Round kernel", *(race.name for race in read_races())]
         print(markdown_table(["Work", "Measured"], [[name, "not measured"] for name in names]))
         sys.exit("PyTorch finds no CUDA device.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    signal.signal(signal.SIGALRM, out_of_time)
-    signal.alarm(SECONDS)
     sys.exit(not check(read_races(), torch.device("cuda")))

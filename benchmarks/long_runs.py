@@ -7,8 +7,8 @@ from itertools import accumulate
 from torch.profiler import ProfilerActivity, profile
 
 import diffsamp as ds
-from diffsamp.bench.tables import markdown_table
 from diffsamp.models.targets import paper_gaussian
+from diffsamp.support.tables import markdown_table
 
 
 def run(method: str, steps: int) -> float:

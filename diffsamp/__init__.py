@@ -1,17 +1,19 @@
 """Sample diffusion and flow models in fewer model calls, or fewer rounds in parallel."""
 
-from diffsamp.calibration import calibrate, make_teacher
-from diffsamp.errors import ConvergenceWarning, ModelOutputError
+from diffsamp.calibrating import calibrate
+from diffsamp.calibration import make_teacher
+from diffsamp.loading import load
 from diffsamp.methods import METHODS, make_plan
 from diffsamp.methods.paper import randomized_schedule
 from diffsamp.models.analytic import Gaussian, GaussianMixture
 from diffsamp.models.base import Model
-from diffsamp.models.checkpoints import load
 from diffsamp.models.network import wrap
+from diffsamp.module import as_module
 from diffsamp.plans import Plan
 from diffsamp.sampling import Preview, Result, Sampler, sample
 from diffsamp.schedules import NoiseSchedule
-from diffsamp.seeds import randn
+from diffsamp.support.errors import ConvergenceWarning, ModelOutputError
+from diffsamp.support.seeds import randn
 
 __all__ = [
     "METHODS",
@@ -25,6 +27,7 @@ __all__ = [
     "Preview",
     "Result",
     "Sampler",
+    "as_module",
     "calibrate",
     "load",
     "make_plan",

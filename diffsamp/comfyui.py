@@ -18,7 +18,7 @@ from diffsamp.methods import METHODS, make_plan
 from diffsamp.methods.grids import restarted
 from diffsamp.plans import Plan
 from diffsamp.schedules import DiscreteSchedule, NoiseSchedule
-from diffsamp.seeds import randn
+from diffsamp.support.seeds import randn
 
 CATEGORY = "sampling/custom_sampling/diffsamp"
 PLANS = "diffsamp_plans"  # a folder under ComfyUI's models/

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from diffsamp.bench.accuracy import Testbed
-from diffsamp.bench.reference import reference_steps
-from diffsamp.bench.timing import quartiles
-from diffsamp.metrics import mean_interval
+from diffsamp.evaluation.metrics import mean_interval
+from diffsamp.evaluation.reference import reference_steps
+from diffsamp.evaluation.testbed import Testbed
+from diffsamp.evaluation.timing import quartiles
+from diffsamp.models.base import Model
 from diffsamp.plans import Plan
-from diffsamp.sampling import sample
+from diffsamp.sampling import Sampler, sample
 
 FIRST_STEPS = 5
 LEEWAY = 1.1  # errors are heavy-tailed, so the top of the 95% interval must be this near the target too
@@ -120,18 +121,26 @@ class Search:
         return rounds * self._round(width) < best + CHEAP
 
     def _round(self, width: int) -> float:
-        """Seconds for one model call on `width` noise levels."""
+        """Seconds for one round on `width` noise levels."""
         if width not in self._round_seconds:
-            self._round_seconds[width] = self._time([{"steps": 1}], width)[0]
+            sampler = Sampler(
+                self._timed_model, method="ddim", steps=4 * width, processors=width, device=self._device
+            )
+            self._round_seconds[width] = sampler.round_seconds(self.count)
         return self._round_seconds[width]
 
-    def _time(self, contenders: list[dict[str, Any]], copies: int = 1) -> list[float]:
+    @property
+    def _timed_model(self) -> Model:
+        return self.testbed.model.for_rows(torch.arange(self.count))
+
+    @property
+    def _device(self) -> torch.device:
+        return torch.device(self.device or self.testbed.noise.device)
+
+    def _time(self, contenders: list[dict[str, Any]]) -> list[float]:
         """Median seconds for each."""
-        count, device = self.count * copies, torch.device(self.device or self.testbed.noise.device)
-        job = partial(
-            sample, self.testbed.model.for_rows(torch.arange(count)), count=count, seed=0, device=device
-        )
-        works = [partial(job, **settings) for settings in contenders]
+        device, job = self._device, partial(sample, count=self.count, seed=0, device=self._device)
+        works = [partial(job, self._timed_model.apart(), **settings) for settings in contenders]
         times = quartiles(works, device, 1)
         # A GPU's first run also captures a graph and picks kernels.
         if device.type != "cpu" or min(times)[1] < CHEAP:

@@ -17,10 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from diffsamp.engine.ranks import contact, gathered
-from diffsamp.errors import check_integer, check_positive
-from diffsamp.models.base import Model, default_device
-from diffsamp.sampling import Result, Sampler, batch_shape, joined, pieces
-from diffsamp.seeds import resolve_seed
+from diffsamp.models.base import Model
+from diffsamp.sampling.request import Request, pieces
+from diffsamp.sampling.results import Result, joined
+from diffsamp.sampling.sampler import Callback, Sampler
+from diffsamp.support.devices import default_device
+from diffsamp.support.errors import check_integer, check_positive
+from diffsamp_kernels.random import signed
 
 TIMEOUT = 600.0  # seconds that a rank waits for the others
 
@@ -53,14 +56,9 @@ def from_first_rank(numbers: Sequence[int]) -> list[int]:
     """Rank 0's `numbers`, on every rank."""
     if rank_and_size()[1] == 1:
         return list(numbers)
-    device = _exchange_device()
-    length = int(gathered(torch.tensor([len(numbers)], device=device))[0])
-    values = torch.tensor([*numbers, *[0] * length][:length], dtype=torch.int64, device=device)
+    length = int(gathered(torch.tensor([len(numbers)]))[0])
+    values = torch.tensor([*numbers, *[0] * length][:length], dtype=torch.int64)
     return gathered(values)[0].tolist() if length else []
-
-
-def _exchange_device() -> str:
-    return "cuda" if dist.get_backend() == "nccl" else "cpu"
 
 
 @lru_cache(maxsize=8)
@@ -87,43 +85,33 @@ class DistributedSampler(Sampler):
         if self.measures and (team or 1) > 1:
             raise ValueError("processors='auto' measures one device; give a team a number of processors")
 
-    def chunks(
-        self,
-        shape: Sequence[int] | None = None,
-        *,
-        count: int | None = None,
-        noise: Tensor | None = None,
-        seed: int | None = None,
-        parts: Sequence[range] | None = None,
-        progress: bool = False,
-        **options: Any,
-    ) -> Iterator[Result]:
+    def _share_out(self, request: Request, progress: bool, callback: Callback | None) -> Iterator[Result]:
         rank, ranks = rank_and_size()
-        options |= {"count": count, "noise": noise, "progress": progress and rank == 0}
         if ranks == 1:
-            yield from super().chunks(shape, seed=seed, parts=parts, **options)
+            yield from super()._share_out(request, progress, callback)
             return
-        count, *each = batch_shape(self.model, shape, count, noise)
-        if seed is None and noise is None:
-            (seed,) = from_first_rank([resolve_seed(None)])
-        parts = [range(count)] if parts is None else parts
-        total, device = sum(map(len, parts)), self.device_for(noise)
+        noise, each, device, total = request.noise, request.each, request.device, sum(map(len, request.parts))
         if not total:
             return
+        # Ranks may have drawn different seeds, and may have different memory free.
+        if noise is None and request.seed is not None:
+            (agreed,) = from_first_rank([signed(request.seed)])
+            request.seed = request.seed if agreed == signed(request.seed) else agreed
+        seed, rows = request.seed, int(min(gathered(torch.tensor([self._rows(request)]))))
         divisors = [size for size in range(1, min(ranks, self.nodes) + 1) if ranks % size == 0]
         team = self.team or next((size for size in divisors if size * total >= ranks), divisors[-1])
         teams = ranks // team
         self.group = _team_group(dist.group.WORLD, team, self.timeout) if team > 1 else None
-        size = min(self.chunk_size(tuple(each), device), -(-total // teams))
-        dealt = list(pieces(parts, size))
-        own = super().chunks(shape, seed=seed, parts=dealt[rank // team :: teams], **options)
+        size = min(self._chunk_size(request, rows), -(-total // teams))
+        dealt = list(pieces(request.parts, size))
+        own = self._draw(request, dealt[rank // team :: teams], size, rows, progress and rank == 0, callback)
         dtype = torch.float32 if noise is None else torch.promote_types(noise.dtype, torch.float32)
         for first in range(0, len(dealt), teams):
             samples, facts = torch.zeros(size, *each, dtype=dtype, device=device), [0, 0, 0, 0]
             for result in islice(own, 1):
                 samples[: len(result.samples)] = result.samples
                 facts = [result.rounds, result.evaluations, result.converged, result.processors]
-            found = (gathered(part)[::team] for part in (samples, torch.tensor(facts, device=device)))
+            found = (gathered(part)[::team] for part in (samples, torch.tensor(facts)))
             for piece, samples, numbers in zip(dealt[first : first + teams], *found, strict=False):
                 rounds, evaluations, converged, processors = numbers.tolist()
                 yield Result(samples[: len(piece)], rounds, evaluations, bool(converged), seed, processors)

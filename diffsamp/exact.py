@@ -4,9 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffsamp.engine import Binding, State, step
+from diffsamp.engine.frame import Frame
 from diffsamp.models.analytic import Gaussian
 from diffsamp.plans import Plan
-from diffsamp.seeds import sample_keys
+from diffsamp.support.devices import HOST
+from diffsamp.support.seeds import sample_keys
+from diffsamp_kernels.layout import SIGMA
 
 BLOCK = 256
 
@@ -18,27 +22,27 @@ def exact_variances(plan: Plan, target: Gaussian, schedules: int = 1, seed: int 
     Given the schedule, the run is linear, so it is enough to follow one covariance along each axis:
     that of the state and the stored outputs.
     """
-    if plan.processors != 1 or target.mean.any():
-        raise ValueError("exact variances need a sequential plan and a Gaussian of mean zero")
+    if plan.processors != 1 or plan.bands or target.mean.any():
+        raise ValueError("exact variances need a sequential plan without bands, and a Gaussian of mean zero")
     keys, schedule = sample_keys(seed, range(schedules)), target.schedule
     variances, axis = target.variances.unique(return_inverse=True)
-    first = plan.at(np.zeros((1, 1), dtype=np.int64), keys).sigma[0]
+    binding = Binding(plan, schedule, "sample", BLOCK)
+    frame, done = Frame(variances.shape, 1, None, torch.float64), 0
     covariance = variances.new_zeros(plan.depth, plan.depth, schedules, len(variances))
-    covariance[0, 0] = (plan.start_scale(schedule, first) / schedule.alpha(first)) ** 2
-    for low in range(0, plan.rounds, BLOCK):
-        rounds = plan.at(np.arange(low, min(low + BLOCK, plan.rounds))[:, None], keys)
-        for sigma, _, carry, weights, noise in zip(*rounds, strict=True):
-            stored = (plan.basis[0] * variances + plan.basis[1] * sigma) / (variances + sigma**2)
-            by_age = weights[:, 0].transpose(0, 1)
-            for _ in range(2):  # the update acts on the rows, and then on the columns
-                state = (carry + by_age[0] * stored) * covariance[0] + (
-                    by_age[1:, None] * covariance[1:]
-                ).sum(0)
-                rows = [state[None], stored * covariance[:1], covariance[1:]]
-                covariance = torch.cat(rows)[: plan.depth].transpose(0, 1)
-            covariance[0, 0] += noise**2
-    final = rounds.next_sigma[-1]
-    output = covariance[0, 0] * schedule.alpha(final) ** 2
+    while done < plan.rounds:
+        table, start_scale = binding.block(done, keys, HOST, torch.float64)
+        if not done:
+            covariance[0, 0] = start_scale.T**2
+        done += len(table)
+        for numbers in table:
+            row, sigma = frame.row(numbers), numbers[0, :, SIGMA, None]
+            gain = variances / (variances + sigma**2) / schedule.alpha(sigma)
+            for _ in range(2):  # the step acts on the rows, and then on the columns
+                x, *history = covariance
+                state = step(row, State(x, tuple(history)), gain * x)
+                covariance = torch.stack([state.x, *state.history], 1)
+            covariance[0, 0] += row.noise**2
+    output, final = covariance[0, 0], plan.at(np.array([[plan.rounds - 1]]), keys).next_sigma[0]
     wanted = (variances + final**2) * plan.output_alpha(schedule, final) ** 2
     return output[:, axis], wanted.expand_as(output)[:, axis]
 

@@ -1,7 +1,6 @@
 """A sampler in k-diffusion's convention. It does not import k-diffusion."""
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,17 +8,16 @@ import torch
 from torch import Tensor
 from tqdm.auto import trange
 
-from diffsamp.engine import Stepper
+from diffsamp.engine import Stepper, bind
 from diffsamp.methods import make_plan
 from diffsamp.plans import Plan
 from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
-from diffsamp.seeds import resolve_seed, sample_keys
-from diffsamp_kernels.advance import NOISE
+from diffsamp.support.devices import upload
+from diffsamp.support.seeds import resolve_seed, sample_keys
 
 
-@lru_cache(maxsize=32)
 def plain_schedule(lowest: float, highest: float) -> NoiseSchedule:
-    """For a denoiser of data + σ·noise. Plans are cached by their schedule, so it is kept."""
+    """For a denoiser of data + σ·noise."""
     return EDMSchedule(min(lowest, highest / 2), highest, bounded=False)
 
 
@@ -66,21 +64,17 @@ def sample_diffsamp(
     keys = (
         None if seed is None or not plan.noisy else sample_keys(resolve_seed(seed), range(len(x)), x.device)
     )
-    run = Stepper(plan, schedule, "sample", x, keys, scaled=True, input_dtype=x.dtype)
-    if noise_sampler is not None:
-        run.keys = None  # the engine then adds no noise of its own
-    noised = None
+    run = Stepper(bind(plan, schedule, "sample"), x, keys, scaled=True, input_dtype=x.dtype)
+    called_at = schedule.seen_time(torch.from_numpy(plan.levels())) if noise_sampler and plan.noisy else times
     for index in trange(plan.rounds, disable=disable):
-        x = run.x[0] if noised is None else noised.to(x.dtype)
-        sigma, amount = run.time[0].contiguous(), run.row[0, 0, NOISE]
+        x, sigma, noise = run.x, run.time, None
         denoised = model(x, sigma, **(extra_args or {}))
         if callback is not None:
             callback({"x": x, "i": index, "sigma": sigma[0], "sigma_hat": sigma[0], "denoised": denoised})
-        run.advance(denoised, noised)
-        noised = None
         if noise_sampler is not None and index in plan.noisy:
             # The higher level first, as in any step: Brownian samplers sign their noise by the order.
-            noised = run.samples + amount * noise_sampler(run.time[0, 0], sigma[0])
+            noise = noise_sampler(upload(called_at[index + 1], x.device, sigma.dtype), sigma[0])
+        run.advance(denoised, noise)
     return run.samples.to(x.dtype)
 
 

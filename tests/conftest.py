@@ -1,21 +1,34 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import settings
 
-from helpers import tiny_unet
+import simulated
+from helpers import SIMULATED, tiny_unet
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+if SIMULATED:
+    simulated.install()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    met = {"cuda": torch.cuda.is_available(), "simulated": SIMULATED}
+    met["device"] = any(met.values())
+    for need, present in met.items():
+        if item.get_closest_marker(need) and not present:
+            pytest.skip(f"needs a device: {need}")
+
+
+@pytest.fixture(autouse=True)
+def placement():
+    with simulated.Placement() if SIMULATED else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

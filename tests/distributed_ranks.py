@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 import diffsamp as ds
 from diffsamp import distributed
-from diffsamp.cli import main, outputs
+from diffsamp.cli import main
+from diffsamp.jobs import writers
 from diffsamp.models.analytic import GaussianMixture
 from diffsamp.models.targets import TARGETS
 from helpers import SCHEDULES, gaussian_network, recording
@@ -70,7 +71,7 @@ def tiny_pictures():
 def writing_pictures(rank, command, ranks_on_this_machine):
     """The exit code, and how many pictures this rank wrote."""
     os.environ["LOCAL_WORLD_SIZE"], TARGETS["pictures"] = str(ranks_on_this_machine), tiny_pictures
-    with mock.patch.object(outputs, "grid_image", wraps=outputs.grid_image) as drawn:
+    with mock.patch.object(writers, "grid_image", wraps=writers.grid_image) as drawn:
         return main(command), drawn.call_count
 
 

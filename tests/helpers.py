@@ -1,9 +1,12 @@
 """Models with closed-form answers, shared by the tests."""
 
+import os
+
 import torch
 
 import diffsamp as ds
 
+SIMULATED = os.environ.get("SIMULATE_DEVICE") == "1"
 BETAS = torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64)
 SCHEDULES = {
     "betas": ds.NoiseSchedule.from_betas(BETAS),

@@ -5,11 +5,12 @@ import torch
 
 import diffsamp as ds
 from diffsamp.bench import accuracy
-from diffsamp.bench.peers import peers
-from diffsamp.bench.sharpness import fine_energy
-from diffsamp.bench.tables import markdown_table
 from diffsamp.cli import main
-from diffsamp.metrics import mean_interval
+from diffsamp.evaluation import testbed
+from diffsamp.evaluation.metrics import mean_interval
+from diffsamp.evaluation.peers import peers
+from diffsamp.evaluation.sharpness import fine_energy
+from diffsamp.support.tables import markdown_table
 from helpers import SCHEDULES, gaussian_model, gaussian_solution, relative_error
 
 
@@ -39,7 +40,7 @@ def test_names_cannot_break_a_table():
 
 
 def test_references_are_cached_for_the_same_weights_only(checkpoint, monkeypatch):
-    monkeypatch.setattr(accuracy, "converged", lambda model, noise: solved.append(1) or noise)
+    monkeypatch.setattr(testbed, "converged", lambda model, noise: solved.append(1) or noise)
     solved, model = [], ds.load(checkpoint)
     for count in (8, 8, 16):
         accuracy.Testbed(model, count)

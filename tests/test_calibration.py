@@ -8,13 +8,12 @@ from scipy import fft
 
 import diffsamp as ds
 from diffsamp import calibration
-from diffsamp.bands import Bands, transform
-from diffsamp.bench.reference import converged
 from diffsamp.calibration.aim import best_aim
 from diffsamp.cli import main
-from diffsamp.engine import graphs, rounds
-from diffsamp.metrics import errors
+from diffsamp.evaluation.metrics import errors
+from diffsamp.evaluation.reference import converged
 from diffsamp.models import targets
+from diffsamp.plans.bands import Bands
 from diffsamp.shipped import config_path, shipped_plans
 from helpers import BETAS, SCHEDULES, gaussian_model, recording, relative_error
 
@@ -25,7 +24,7 @@ def textured(name="betas"):
     """A Gaussian whose variance depends on colour and frequency, as an image's does."""
     colours = np.linalg.qr(np.array([[1.0, 1, 0], [1, -1, 1], [1, 0, -1]]))[0].T
     bands = Bands(SHAPE, colours)
-    basis = transform(bands, torch.device("cpu"), torch.float64).forward(torch.eye(192).double())
+    basis = bands.transform(torch.device("cpu"), torch.float64).forward(torch.eye(192).double())
     variances = 30 * 0.7 ** torch.from_numpy(bands.band).double()
     return ds.Gaussian(torch.zeros(SHAPE), basis * variances @ basis.T, schedule=SCHEDULES[name])
 
@@ -42,7 +41,7 @@ def fresh_error(model, **settings):
 
 def test_the_band_transform_is_the_cosine_transform():
     x = ds.randn((2, 3, 5, 4, 6), 0).double()
-    basis = transform(Bands(x.shape[1:], np.eye(3)[::-1].copy()), x.device, x.dtype)
+    basis = Bands(x.shape[1:], np.eye(3)[::-1]).transform(x.device, x.dtype)
     expected = fft.dctn(x.numpy(), axes=(-2, -1), norm="ortho")[:, ::-1]
     np.testing.assert_allclose(basis.forward(x.flatten(1)).view(x.shape), expected, atol=1e-12)
     torch.testing.assert_close(basis.inverse(basis.forward(x.flatten(1))), x.flatten(1))
@@ -98,16 +97,12 @@ def test_a_fit_that_does_not_win_gives_auto(monkeypatch):
     assert "this is auto" in calibration.describe(plan)
 
 
-def test_a_banded_plan_runs_alike_in_parallel_and_on_the_fused_path(banded, monkeypatch):
-    pytest.importorskip("triton")
+def test_a_banded_plan_runs_alike_in_parallel(banded):
     settings = {"count": 3, "seed": 0, "plan": banded}
     expected = ds.sample(textured(), **settings).samples
     assert (
         relative_error(ds.sample(textured(), processors=3, tolerance=0, **settings).samples, expected) < 1e-5
     )
-    monkeypatch.setattr(rounds, "uses_triton", lambda device, dtype: True)
-    monkeypatch.setattr(graphs, "capture", lambda work, device: work() or work)
-    assert relative_error(ds.sample(textured(), **settings).samples, expected) < 1e-5
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

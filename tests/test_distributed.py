@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -174,3 +175,14 @@ def test_a_busy_or_damaged_folder_is_named(tmp_path, capsys):
 def test_a_team_must_fit_the_ranks():
     with pytest.raises(ValueError, match="must divide the number of ranks, 1"):
         distributed.sample(ring(), count=2, team=2)
+
+
+def test_a_plan_with_other_carries_does_not_resume_a_job(tmp_path, capsys):
+    plan, command = (
+        ds.make_plan(ring().schedule, steps=5),
+        ring_job(tmp_path / "out", "--plan", str(tmp_path / "a.json")),
+    )
+    for factor, code in ((1, 0), (1, 0), (0.9, 1)):
+        replace(plan, carry=factor * plan.carry).save(tmp_path / "a.json")
+        assert main(command) == code
+    assert "made with plan" in capsys.readouterr().err

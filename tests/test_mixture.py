@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import diffsamp as ds
-from diffsamp.models.base import default_device
+from diffsamp.support.devices import default_device
 from diffsamp_kernels import mixture
 from helpers import relative_error
 
@@ -43,7 +43,9 @@ def estimate(request, monkeypatch):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize(("count", "total", "size"), [(1, 1, 1), (70, 5, 2), (9, 61, 37), (3, 13, 128)])
+@pytest.mark.parametrize(
+    ("count", "total", "size"), [(1, 1, 1), (70, 5, 2), (9, 61, 37), (3, 13, 128), (3, 450, 100)]
+)
 def test_mixture_equals_its_definition(estimate, count, total, size, shared):
     parameters, sigma = target(total, size, shared), torch.logspace(-2, 9, count)
     x = parameters[1][-1].float() + sigma[:, None] * ds.randn((count, size), 3)
@@ -74,7 +76,7 @@ def test_the_score_is_differentiable_across_tiles(monkeypatch, shared):
 
 def test_devices_without_float64_get_the_same_score_from_differences():
     parameters, x, sigma = target(20, 6, False), ds.randn((5, 6), 3), torch.full((5,), 0.3)
-    assert {part.dtype for part in mixture.Components.of(*parameters, x.to("meta"))[:-1]} == {torch.float32}
+    assert {part.dtype for part in mixture.Components.of(*parameters, x.to("meta"))} == {torch.float32}
     narrow = mixture.Components.of(*parameters, x)._replace(wide_means=x[:0])
     assert (
         relative_error(mixture.tiled_estimate(x, sigma, narrow, True), definition(x, sigma, *parameters)[1])

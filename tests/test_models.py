@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import distributions
 
 import diffsamp as ds
-from diffsamp.predictions import PREDICTIONS
+from diffsamp.schedules.predictions import PREDICTIONS
 from helpers import (
     MEAN,
     SCHEDULES,

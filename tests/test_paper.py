@@ -9,7 +9,7 @@ from scipy import stats
 import diffsamp as ds
 from diffsamp.exact import exact_kl, exact_variances, gaussian_kl
 from diffsamp.models.targets import paper_gaussian
-from diffsamp.seeds import sample_keys
+from diffsamp.support.seeds import sample_keys
 from diffsamp_kernels.random import normal, split
 from helpers import SCHEDULES, gaussian_model, gaussian_network, recording, relative_error
 

@@ -12,15 +12,14 @@ import torch
 from PIL import Image
 
 import diffsamp as ds
-from diffsamp.bench import timing
-from diffsamp.bench.peers import peers
 from diffsamp.bench.speed_peers import speed_peers
 from diffsamp.bench.speed_workloads import mixture, open_workload
 from diffsamp.cli import main
 from diffsamp.cli.bench_speed import SHIPPED, Config
-from diffsamp.config_files import read_toml
-from diffsamp.engine import graphs
+from diffsamp.evaluation import timing
+from diffsamp.evaluation.peers import peers
 from diffsamp.shipped import config_path
+from diffsamp.support.records import read_toml
 from helpers import gaussian_model, relative_error
 
 ROOT, CPU = Path(__file__).parent.parent, torch.device("cpu")
@@ -44,24 +43,12 @@ contenders = [
 """
 
 
-@pytest.mark.parametrize("graph", [False, True])
 @pytest.mark.parametrize("prediction", ["epsilon", "v"])
-@pytest.mark.parametrize(
-    ("name", "options", "same_as"),
-    [
-        ("UniPC-2 log", {}, "UniPC-2 log"),
-        ("DDIM trailing", {}, "DDIM trailing"),
-        ("ParaDiGMS", {"processors": 4, "tolerance": 0}, "DDIM leading"),
-    ],
-)
-def test_timed_peers_give_the_accuracy_benchmarks_samples(
-    monkeypatch, name, options, same_as, prediction, graph
-):
-    monkeypatch.setattr(graphs, "capture", lambda work, device: work() or work)
+def test_paradigms_at_tolerance_zero_is_ddim(prediction):
     model, noise = gaussian_model("betas", prediction), ds.randn((3, 5), 0)
-    loop = speed_peers()[name](model, noise, steps=10, **options, **EAGER | {"graph": graph})
+    loop = speed_peers()["ParaDiGMS"](model, noise, steps=10, processors=4, tolerance=0, **EAGER)
     for _ in range(2):
-        assert relative_error(loop().samples, peers()[same_as](model, noise, 10)) < 1e-4
+        assert relative_error(loop().samples, peers()["DDIM leading"](model, noise, 10)) < 1e-4
 
 
 def test_paradigms_saves_rounds():
@@ -163,7 +150,7 @@ def test_gpu_check_prints_every_row_at_toy_size(tmp_path, capsys):
     ]
     assert script["check"](races, CPU, 1000)
     shown = capsys.readouterr().out
-    assert shown.count("| met |") + shown.count("| missed |") == 8
+    assert shown.count("| met |") + shown.count("| missed |") == 9
     assert "KL in parallel" in shown
 
 

@@ -5,7 +5,8 @@ import torch
 
 import diffsamp as ds
 from diffsamp.cli import main
-from diffsamp.engine import widths
+from diffsamp.engine import sweep
+from diffsamp.support import devices
 from helpers import SCHEDULES, gaussian_network, relative_error
 
 
@@ -13,11 +14,11 @@ from helpers import SCHEDULES, gaussian_network, relative_error
 def timed(monkeypatch):
     """Makes a model whose call takes `cost(rows)`, and the list of those times."""
     spent, network = [], gaussian_network("betas", "epsilon")
-    monkeypatch.setattr(widths, "clock", lambda device: sum(spent))
+    monkeypatch.setattr(devices, "clock", lambda device: sum(spent))
 
     def make(cost):
         return ds.wrap(
-            lambda x, t: spent.append(cost(len(x))) or network(x, t), SCHEDULES["betas"], shape=(3,)
+            lambda x, t: spent.append(cost(len(x))) or network(x, t), SCHEDULES["betas"], shape=(300,)
         )
 
     return make, spent
@@ -56,3 +57,14 @@ def test_the_command_takes_auto(tmp_path, capsys):
         == 1
     )
     assert capsys.readouterr().err.count("auto") == 2
+
+
+@pytest.mark.parametrize(("sweep_cost", "expected"), [(0.2, 16), (2, 1)])
+def test_a_sweeps_own_time_counts(timed, monkeypatch, sweep_cost, expected):
+    (make, spent), slide = timed, sweep.slide
+    monkeypatch.setattr(sweep, "slide", lambda window: spent.append(sweep_cost) or slide(window))
+    model, settings = make(lambda rows: max(1, rows / 16)), {"count": 1, "steps": 60, "seed": 0}
+    assert ds.sample(model, processors="auto", **settings).processors == expected
+    spent.clear()
+    ds.sample(model, processors="auto", **settings)
+    assert sum(spent) <= 60

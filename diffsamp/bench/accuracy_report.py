@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from diffsamp.bench.tables import markdown_table
-from diffsamp.files import replacing
-from diffsamp.pictures import grid_image, to_pixels
+from diffsamp.support.files import replacing
+from diffsamp.support.pictures import grid_image, to_pixels
+from diffsamp.support.tables import markdown_table
 
 Record = dict[str, Any]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -10,16 +9,19 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from diffsamp.bench import timing
-from diffsamp.bench.accuracy import SCREENED, SEED, Testbed
-from diffsamp.bench.speed_peers import Loop, engine_loop, speed_peers
+from diffsamp.bench.speed_interfaces import INTERFACES
+from diffsamp.bench.speed_peers import speed_peers
 from diffsamp.bench.speed_workloads import open_workload
-from diffsamp.errors import check_choice, check_integer
-from diffsamp.metrics import errors
+from diffsamp.evaluation import timing
+from diffsamp.evaluation.metrics import errors
+from diffsamp.evaluation.peers import Loop
+from diffsamp.evaluation.testbed import SCREENED, SEED, Testbed
 from diffsamp.models.base import Model
 from diffsamp.plans import Plan
 from diffsamp.sampling import Result
-from diffsamp.seeds import randn
+from diffsamp.support import devices
+from diffsamp.support.errors import check_choice, check_integer
+from diffsamp.support.seeds import randn
 
 BEST_PEER = "best peer"
 
@@ -34,13 +36,18 @@ class Contender:
 
     name: str  # a peer's, or any other for one of ours
     peer: bool = False
+    interface: Literal["sample", "module", "calls"] = "sample"  # `as_module`; or the network alone
     plan: str | None = None  # relative to the config file
     options: dict[str, Any] = field(default_factory=dict)
     targets: dict[str, float] = field(default_factory=dict)  # speed-ups wanted over others, by name
 
     def loop(self, model: Model, noise: Tensor, folder: Path, execution: dict[str, Any]) -> Loop:
-        settings = execution | self.options | ({"plan": Plan.load(folder / self.plan)} if self.plan else {})
-        return (speed_peers()[self.name] if self.peer else engine_loop)(model, noise, **settings)
+        settings = execution | self.options
+        if self.plan:
+            settings["plan"] = Plan.load(folder / self.plan)
+        return (speed_peers()[self.name] if self.peer else INTERFACES[self.interface])(
+            model, noise, **settings
+        )
 
 
 @dataclass(frozen=True)
@@ -73,14 +80,14 @@ class Race:
 
 def run_race(race: Race, device: torch.device, folder: Path, bandwidth: float) -> Iterator[Record]:
     """A record for each contender and setting. Off CUDA, settings run without their graphs."""
-    model = open_workload(race.workload, race.size, device)
+    model = open_workload(race.workload, race.size, device).on(device)
     if model.shape is None:
         raise ValueError(f"'{race.workload}' does not state its sample size")
     reference = Testbed(model, max(SCREENED, *race.batch)).reference.to(device) if race.error else None
     network = getattr(model, "fn", None)
     weights = sum(part.nbytes for part in network.parameters()) if isinstance(network, nn.Module) else 0
     executions: Any = race.execution
-    if device.type != "cuda":
+    if device.type != devices.ACCELERATOR:
         executions = dict.fromkeys("compiled" if "compiled" in name else "eager" for name in executions)
     for batch, precision, execution in product(race.batch, race.precision, executions):
         noise, rows = randn((batch, *model.shape), SEED, device=device), model.for_rows(torch.arange(batch))
@@ -92,8 +99,8 @@ def run_race(race: Race, device: torch.device, folder: Path, bandwidth: float) -
         if settings["compile"]:
             torch.compiler.reset()  # after a few shapes it would quietly run eagerly
         with torch.no_grad():
-            loops = [contender.loop(rows, noise, folder, settings) for contender in race.contenders]
-            measured = list(_measure(rows, loops, device, race.repeats))
+            loops = [contender.loop(rows.apart(), noise, folder, settings) for contender in race.contenders]
+            measured = list(_measure(loops, device, race.repeats))
         medians = {each.name: times[1] for each, (_, times, _) in zip(race.contenders, measured, strict=True)}
         medians[BEST_PEER] = min((medians[each.name] for each in race.contenders if each.peer), default=0)
         for contender, (result, times, peak) in zip(race.contenders, measured, strict=True):
@@ -124,12 +131,7 @@ def run_race(race: Race, device: torch.device, folder: Path, bandwidth: float) -
 
 
 def _measure(
-    model: Model, loops: list[Loop], device: torch.device, repeats: int
+    loops: list[Loop], device: torch.device, repeats: int
 ) -> Iterator[tuple[Result, list[float], int]]:
-    def run(loop: Loop, graphs: dict) -> Result:
-        model.graphs = graphs  # a model keeps few, and contenders must not evict each other's
-        return loop()
-
-    works = [partial(run, loop, {}) for loop in loops]
-    results, peaks = zip(*(timing.warm_up(work, device) for work in works), strict=True)
-    return zip(results, timing.quartiles(works, device, repeats), peaks, strict=True)
+    results, peaks = zip(*(timing.warm_up(work, device) for work in loops), strict=True)
+    return zip(results, timing.quartiles(loops, device, repeats), peaks, strict=True)

@@ -1,4 +1,4 @@
-"""The peers as loops to time. All that can be done ahead is, so that only their own work counts."""
+"""Peers that are only timed: ParaDiGMS, plain PyTorch loops and the stock pipeline."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,85 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffsamp.bench.peers import make_scheduler, peers, run_ipndm, training_levels
-from diffsamp.engine import graphs
-from diffsamp.engine.driver import PRECISIONS, Driver
+from diffsamp.engine.precision import PRECISIONS
+from diffsamp.evaluation.peers import Loop, NoisePredictor, make_scheduler, peer_loops, training_levels
 from diffsamp.methods.grids import named_grid
 from diffsamp.models.analytic import Analytic, GaussianMixture
 from diffsamp.models.base import Model
-from diffsamp.models.conditioning import select
-from diffsamp.predictions import conversions
-from diffsamp.sampling import Result, sample
+from diffsamp.models.conditioning import expand, placed
+from diffsamp.models.network import Network
+from diffsamp.sampling import Result
 
-Loop = Callable[[], Result]
 PARADIGMS_TOLERANCE = 0.1  # the default of diffusers' pipeline
-
-
-class NoisePredictor:
-    """The model at the `levels` of a variance-preserving sampler, with our precision, compiler and graphs."""
-
-    def __init__(self, model: Model, levels: Tensor, noise: Tensor, execution: dict[str, Any]):
-        self.driver = Driver(model, 2**62, **execution)
-        self.conditioning = select(model.conditioning, slice(None), noise.device)
-        self.native = model.schedule.kind == "vp" and model.prediction == "epsilon"
-        sigma = levels.double().clamp(min=model.schedule.sigma_min)
-        alpha = model.schedule.alpha(sigma)
-        columns = (alpha * (1 + sigma**2).sqrt(), *conversions(model.prediction, sigma, alpha)[1])
-        shape = -1, *[1] * noise.ndim
-        self.weights = [(column + 0 * sigma).to(noise).view(shape) for column in columns]
-        self.times = model.schedule.seen_time(sigma).to(noise)[:, None].repeat(1, len(noise))
-        self.captured: dict[int, tuple[Tensor, Tensor, list[Tensor], Callable[[], None]]] = {}
-
-    def __call__(self, x: Tensor, first: int) -> Tensor:
-        """For inputs (node, sample, ...) at consecutive levels from `first`."""
-        nodes = slice(first, first + len(x))
-        call = (
-            self._replayed
-            if self.driver.graph
-            else partial(self.driver.evaluate, conditioning=self.conditioning)
-        )
-        if self.native:
-            return call(x, self.times[nodes])
-        scale, from_input, from_output = (weight[nodes] for weight in self.weights)
-        x = scale * x
-        return torch.addcmul(from_input * x, from_output, call(x, self.times[nodes]))
-
-    def _replayed(self, x: Tensor, time: Tensor) -> Tensor:
-        if len(x) not in self.captured:
-            inputs, latest = (x.clone(), time.clone()), [x]
-
-            def work() -> None:
-                latest[0] = self.driver.evaluate(*inputs, self.conditioning)
-
-            self.captured[len(x)] = *inputs, latest, graphs.capture(work, x.device)
-        fixed_x, fixed_time, outputs, replay = self.captured[len(x)]
-        fixed_x.copy_(x)
-        fixed_time.copy_(time)
-        replay()
-        return outputs[0]
-
-
-def scheduler_loop(
-    name: str, options: dict[str, Any], model: Model, noise: Tensor, steps: int, **execution: Any
-) -> Loop:
-    scheduler = make_scheduler(name, model.schedule, **options)
-    scheduler.set_timesteps(steps)
-    multistep = hasattr(scheduler, "set_begin_index")
-    levels = (
-        scheduler.sigmas if multistep else torch.tensor(training_levels(model.schedule))[scheduler.timesteps]
-    )
-    predict = NoisePredictor(model, levels, noise, execution)
-
-    def loop() -> Result:
-        scheduler.set_timesteps(steps)
-        if multistep:
-            scheduler.set_begin_index(0)  # spares it a search
-        x = noise
-        for index, timestep in enumerate(scheduler.timesteps):
-            x = scheduler.step(predict(x[None], index)[0], timestep, x, return_dict=False)[0]
-        return Result(x, steps, steps, True, None)
-
-    return loop
 
 
 def paradigms_loop(
@@ -162,6 +93,25 @@ def _by_attention(log_weights: Tensor, means: Tensor, variances: Tensor, x: Tens
     return torch.lerp(centre, flat, variances[0] / spread).view_as(x)
 
 
+def stock_ddim(model: Model, noise: Tensor, steps: int, **execution: Any) -> Loop:
+    """A policy's loop as it is usually written: diffusers' DDIM around an eager float32 network."""
+    if not (isinstance(model, Network) and model.prediction == "epsilon" and model.guidance == 1):
+        raise ValueError("stock DDIM's loop needs a network that predicts noise, without guidance")
+    scheduler = make_scheduler("DDIMScheduler", model.schedule)
+    scheduler.alphas_cumprod = scheduler.alphas_cumprod.float()
+    conditioning = expand(placed(model.conditioning["conditional"], noise.device), len(noise))
+
+    def loop() -> Result:
+        scheduler.set_timesteps(steps)
+        x = noise
+        for timestep in scheduler.timesteps:
+            output = model.fn(x, x.new_full(x.shape[:1], timestep), **conditioning)
+            x = scheduler.step(output, timestep, x).prev_sample
+        return Result(x, steps, steps, True, None)
+
+    return loop
+
+
 def stock_pipeline(model: Model, noise: Tensor, steps: int, **execution: Any) -> Loop:
     """diffusers' DDPMPipeline with DPM-Solver++, as installed: eager, in float32, and with its own noise."""
     from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
@@ -180,22 +130,13 @@ def stock_pipeline(model: Model, noise: Tensor, steps: int, **execution: Any) ->
     return loop
 
 
-def engine_loop(model: Model, noise: Tensor, **settings: Any) -> Loop:
-    return partial(sample, model, noise=noise, seed=0, **settings)
-
-
 def speed_peers() -> dict[str, Callable[..., Loop]]:
     """By name. Each takes (model, noise, steps=, precision=, compile=, graph=) and its own options."""
-    loops: dict[str, Callable[..., Loop]] = {
+    return {
+        **peer_loops(),
         "ParaDiGMS": paradigms_loop,
         "plain loop": partial(plain_loop, False),
         "attention loop": partial(plain_loop, True),
+        "stock DDIM": stock_ddim,
         "stock pipeline": stock_pipeline,
     }
-    for name, solver in peers().items():
-        assert isinstance(solver, partial)
-        if solver.func is run_ipndm:  # diffusers' own takes no grid, so it runs on our engine
-            loops[name] = partial(engine_loop, method="ipndm", order=solver.args[0], grid=solver.args[1])
-        else:
-            loops[name] = partial(scheduler_loop, *solver.args)
-    return loops

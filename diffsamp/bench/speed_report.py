@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from diffsamp.bench.speed import Record
-from diffsamp.bench.tables import markdown_table
-from diffsamp.files import replacing
+from diffsamp.support.files import replacing
+from diffsamp.support.tables import markdown_table
 
 KEY = ("race", "batch", "precision", "execution", "contender")
 TARGET_HEADER = ["Work", "Sampler", "Against", "Target", "Measured", "Verdict"]

@@ -1,18 +1,21 @@
 """Models to time. Those with random weights cost what the real ones do, and need no download."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from diffsamp.loading import load
 from diffsamp.models.analytic import GaussianMixture
 from diffsamp.models.base import Model
-from diffsamp.models.checkpoints import from_unet, load
+from diffsamp.models.checkpoints import from_unet
+from diffsamp.models.conditioning import placed
 from diffsamp.models.network import wrap
 from diffsamp.models.targets import TARGETS, paper_gaussian
 from diffsamp.schedules import NoiseSchedule
-from diffsamp.seeds import randn
+from diffsamp.support.seeds import randn
 
 
 class Transformer(nn.Module):
@@ -32,6 +35,23 @@ class Transformer(nn.Module):
         return nn.functional.fold(self.blocks(tokens).mT, x.shape[2:], 2, stride=2)
 
 
+class Policy(nn.Module):
+    """A robot's next actions from its observation: an MLP with a sinusoidal embedding of time."""
+
+    frequencies: Tensor
+
+    def __init__(self, actions: int, observed: int, width: int, depth: int):
+        super().__init__()
+        self.register_buffer("frequencies", torch.logspace(0, -4, 16))
+        sizes = [actions + 32 + observed, *[width] * depth]
+        hidden = (layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.Mish()))
+        self.layers = nn.Sequential(*hidden, nn.Linear(width, actions))
+
+    def forward(self, x: Tensor, time: Tensor, obs: Tensor) -> Tensor:
+        angles = time[:, None] * self.frequencies
+        return self.layers(torch.cat([x.flatten(1), angles.sin(), angles.cos(), obs], 1)).view_as(x)
+
+
 def _pure(fn: Callable[..., Tensor], prediction: str, shape: Sequence[int]) -> Model:
     model = wrap(fn, NoiseSchedule.from_config({}), prediction, shape=shape)
     model.replayable = True
@@ -46,6 +66,11 @@ def free(shape: Sequence[int] = (4, 64, 64)) -> Model:
 def dit(channels: int = 4, side: int = 32, width: int = 1152, depth: int = 28, heads: int = 16) -> Model:
     """By default, DiT-XL/2's tokens and blocks."""
     return _pure(Transformer(channels, side, width, depth, heads).eval(), "v", (channels, side, side))
+
+
+def policy(horizon: int = 16, joints: int = 7, observed: int = 32, width: int = 256, depth: int = 3) -> Model:
+    network, schedule = Policy(horizon * joints, observed, width, depth).eval(), NoiseSchedule.from_config({})
+    return wrap(network, schedule, shape=(horizon, joints), conditioning={"obs": randn((1, observed), 0)})
 
 
 def cifar10_unet(width: int = 128, layers: int = 2) -> Model:
@@ -75,6 +100,7 @@ WORKLOADS: dict[str, Callable[..., Model]] = {
     "free": free,
     "mixture": mixture,
     "paper-gaussian": paper_gaussian,
+    "policy-random": policy,
     "dit-random": dit,
     "cifar10-random": cifar10_unet,
 }
@@ -89,4 +115,5 @@ def open_workload(name: str, size: dict[str, Any], device: torch.device) -> Mode
         model = WORKLOADS[name](**size)
     if isinstance(network := getattr(model, "fn", None), nn.Module):
         network.requires_grad_(False).to(device)
+    model.conditioning = placed(model.conditioning, device)
     return model

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +13,12 @@ from diffsamp.calibration import teacher as teaching
 from diffsamp.calibration.search import search
 from diffsamp.calibration.student import Fit, fit_weights
 from diffsamp.calibration.teacher import Teacher
-from diffsamp.errors import check_integer
 from diffsamp.methods import make_plan
 from diffsamp.models.base import Model
-from diffsamp.plans import TablePlan
+from diffsamp.plans import FittedFor, TablePlan
+from diffsamp.support.errors import check_integer
 
-__all__ = ["Teacher", "calibrate", "make_teacher"]
+__all__ = ["Teacher", "fit_plan", "make_teacher"]
 
 BUDGET = 30_000
 TRIALS = 40
@@ -30,53 +29,35 @@ SMALL_SAMPLE = 1024
 
 
 def make_teacher(
-    model: Model, budget: int = BUDGET, shape: Sequence[int] | None = None, **options: Any
+    model: Model,
+    budget: int = BUDGET,
+    shape: Sequence[int] | None = None,
+    *,
+    seed: int = 0,
+    max_rows: int | None = None,
+    progress: bool = False,
 ) -> Teacher:
     """The teacher that `calibrate` would make: at most half of the budget."""
     shape = model.shape if shape is None else tuple(shape)
     each = (teaching.STEPS + teaching.RANKING_STEPS) * model.rows_per_sample
     affordable = check_integer("budget", budget, 16 * each) // (2 * each)
     small = shape is not None and math.prod(shape) < SMALL_SAMPLE
-    return Teacher(model, min(affordable, 2048 if small else 64), shape=shape, **options)
+    return Teacher(
+        model,
+        min(affordable, 2048 if small else 64),
+        shape=shape,
+        seed=seed,
+        max_rows=max_rows,
+        progress=progress,
+    )
 
 
 @torch.no_grad()
-def calibrate(
-    model: Any,
-    rounds: int = 10,
-    processors: int = 1,
-    *,
-    shape: Sequence[int] | None = None,
-    budget: int = BUDGET,
-    trials: int = TRIALS,
-    teacher: Teacher | None = None,
-    seed: int = 0,
-    max_rows: int | None = None,
-    progress: bool = True,
-    **pipeline_options: Any,
+def fit_plan(
+    teacher: Teacher, rounds: int, processors: int, budget: int, trials: int, progress: bool
 ) -> TablePlan:
-    """The most accurate plan found for `model` in `rounds` rounds of at most `processors` evaluations.
-
-    `plan.report` gives its error and `auto`'s on trajectories that neither the fit nor the search saw.
-    Unless the fit clearly wins there, the plan returned is `auto`'s.
-
-    Args:
-        model: a model, whose rows of conditioning are used in turn; or a diffusers pipeline, with
-            `prompts` and its call options as further arguments.
-        shape: of one sample, for a model that does not know it.
-        budget: the most model evaluations, the teacher's and guidance's second rows included.
-        trials: the most trial fits. From 10 on, ten go to the aim and the rest to the grid.
-        teacher: from `make_teacher`, to share its cost between plans.
-    """
-    check_integer("rounds", rounds, 1, MOST_ROUNDS)
-    check_integer("processors", processors, 1, MOST_PROCESSORS)
-    check_integer("trials", trials)
-    model = _as_model(model, pipeline_options)
-    if teacher is None:
-        teacher = make_teacher(model, budget, shape, seed=seed, max_rows=max_rows, progress=progress)
-    elif teacher.source is not model:
-        raise ValueError("this teacher was made for another model")
-
+    """See `diffsamp.calibrate`."""
+    model = teacher.source
     held_out, left = teacher.held_out, (budget - teacher.evaluations) // model.rows_per_sample
     # Where the budget cannot pay for the fit on every trajectory, the fit takes fewer.
     fitted = min(teacher.count - held_out, (left - held_out * rounds) // (rounds * processors) - held_out)
@@ -128,8 +109,6 @@ def calibrate(
         "held_out": held_out,
         "evaluations": teacher.evaluations + spent * model.rows_per_sample,
     }
-    from diffsamp.plan_files import FittedFor
-
     plan = replace(
         plan, fitted_for=FittedFor.of(model.schedule, teacher.shape, model.guidance), report=report
     )
@@ -150,15 +129,3 @@ def describe(plan: TablePlan) -> str:
         f"{report['held_out']:.0f} held-out samples; {outcome} "
         f"({report['evaluations']:,.0f} model evaluations)."
     )
-
-
-def _as_model(model: Any, pipeline_options: dict[str, Any]) -> Model:
-    if isinstance(model, Model):
-        if pipeline_options:
-            raise TypeError(f"{', '.join(pipeline_options)}: such options are for diffusers pipelines")
-        return model
-    if not hasattr(model, "scheduler"):
-        raise TypeError(f"expected a diffsamp model or a diffusers pipeline, got {type(model).__name__}")
-    from diffsamp.diffusers import pipeline_model
-
-    return pipeline_model(model, **pipeline_options)

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.bands import Bands
-from diffsamp.errors import check_integer
-from diffsamp.metrics import errors
-from diffsamp.models.base import Model, default_device
+from diffsamp.evaluation.metrics import errors
+from diffsamp.models.base import Model
+from diffsamp.plans.bands import Bands
 from diffsamp.sampling import Preview, sample
-from diffsamp.seeds import randn
+from diffsamp.support.devices import default_device, true_float32
+from diffsamp.support.errors import check_integer
+from diffsamp.support.seeds import randn
 
 STEPS = 64
 RANKING_STEPS = 10
@@ -49,12 +50,15 @@ class Teacher:
         def keep(preview: Preview) -> None:
             sigma = preview.sigma[0]
             levels[preview.round] = float(sigma)
-            self._states[preview.round, preview.first :][: len(preview.x)] = preview.x / schedule.alpha(sigma)
+            self._states[preview.round, preview.first :][: len(preview.x)] = (
+                preview.x / schedule.alpha(sigma)
+            ).cpu()
 
         settings: dict[str, Any] = {"steps": STEPS, "max_rows": self.max_rows, "device": self.device}
-        self.samples = sample(
-            self.model, noise=self.noise, callback=keep, progress=progress, **settings
-        ).samples.cpu()
+        with true_float32():
+            self.samples = sample(
+                self.model, noise=self.noise, callback=keep, progress=progress, **settings
+            ).samples.cpu()
         self.evaluations = count * STEPS * model.rows_per_sample
         self.scale = float(self.samples.std(0).square().mean().sqrt()) or schedule.data_scale
         self.bands = Bands.of(self.samples)

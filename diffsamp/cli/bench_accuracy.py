@@ -8,16 +8,17 @@ import typer
 
 from diffsamp.bench import accuracy as benchmark
 from diffsamp.bench import accuracy_report as report
-from diffsamp.bench.machine import describe_machine
-from diffsamp.bench.sharpness import features, sharpness
-from diffsamp.bench.tables import markdown_table
 from diffsamp.cli.options import Device, Guidance, Labels, ModelName, open_model, shows_progress
-from diffsamp.files import check_writable, write_text
+from diffsamp.evaluation.machine import describe_machine
+from diffsamp.evaluation.sharpness import features, sharpness
+from diffsamp.evaluation.testbed import FINALISTS, SEED, Testbed
 from diffsamp.methods import make_plan
 from diffsamp.models.network import Network
-from diffsamp.pictures import is_image
 from diffsamp.plans import Plan
 from diffsamp.shipped import shipped_plans
+from diffsamp.support.files import check_writable, write_text
+from diffsamp.support.pictures import is_image
+from diffsamp.support.tables import markdown_table
 
 
 def accuracy(
@@ -29,11 +30,11 @@ def accuracy(
     count: Annotated[int | None, typer.Option(help="Test samples: 64 for a network, else 2,048.")] = None,
     finalists: Annotated[
         int, typer.Option(min=1, help="Peers that run on all of a network's samples.")
-    ] = benchmark.FINALISTS,
+    ] = FINALISTS,
     blur: Annotated[
         bool, typer.Option(help="Check plans' spectra and DINOv2 features (a download).")
     ] = False,
-    seed: int = benchmark.SEED,
+    seed: int = SEED,
     out: Annotated[Path, typer.Option(help="A folder for the table, JSON and plots.")] = Path("out/accuracy"),
     device: Device = None,
     label: Labels = None,
@@ -54,7 +55,7 @@ def accuracy(
     check_writable(out / "accuracy.json")
 
     costly = isinstance(target, Network) and target.replayable
-    testbed = benchmark.Testbed(target, (64 if costly else 2048) if count is None else count, seed)
+    testbed = Testbed(target, (64 if costly else 2048) if count is None else count, seed)
     lengths = sorted({*steps, *(each.rounds for each in plans.values() if blur)})
     parallel = [(max(steps), processors)] if processors > 1 else []
     entries = benchmark.compare(testbed, lengths, method, plans, parallel, finalists, shows_progress())

@@ -11,17 +11,16 @@ from pydantic import BaseModel, Field
 from tqdm.auto import tqdm
 
 from diffsamp.bench import speed_report as report
-from diffsamp.bench.machine import describe_machine
 from diffsamp.bench.speed import Race, run_race
-from diffsamp.bench.tables import markdown_table
-from diffsamp.bench.timing import bandwidths
 from diffsamp.cli.options import Device, check_device, shows_progress
-from diffsamp.config_files import read_toml
-from diffsamp.errors import check_choice
-from diffsamp.files import check_writable, write_text
-from diffsamp.models.base import default_device
-from diffsamp.models.checkpoints import read_config
+from diffsamp.evaluation.machine import describe_machine
+from diffsamp.evaluation.timing import bandwidths
 from diffsamp.shipped import config_path
+from diffsamp.support import devices
+from diffsamp.support.errors import check_choice
+from diffsamp.support.files import check_writable, read_config, write_text
+from diffsamp.support.records import read_toml
+from diffsamp.support.tables import markdown_table
 
 FORMAT = {"format": "diffsamp-speed", "version": 1}
 SHIPPED = sorted(path.stem for path in config_path("speed").glob("*.toml"))
@@ -40,8 +39,8 @@ def speed(
 ) -> None:
     """Measure time and memory, beside the peers on the same network."""
     check_device(device)
-    chosen = default_device() if device is None else torch.device(device)
-    check_choice("device", chosen.type, ("cpu", "cuda"))
+    chosen = devices.default_device() if device is None else torch.device(device)
+    check_choice("device", chosen.type, ("cpu", devices.ACCELERATOR))
     path = config_path("speed", f"{config}.toml") if config in SHIPPED else Path(config)
     races, stem = read_toml(path, Config).race, out / path.stem
     if len({race.name for race in races}) < len(races):
@@ -49,10 +48,10 @@ def speed(
     check_writable(f"{stem}.json")
     machine: dict[str, Any] = describe_machine(chosen) | {"bytes_a_second": bandwidths(chosen)}
     machine["versions"] |= {"diffusers": version("diffusers"), "cuda": torch.version.cuda}
-    if chosen.type == "cuda":
+    if chosen.type != "cpu":
         machine["tf32"] = {
-            "matmul": torch.backends.cuda.matmul.allow_tf32,
-            "cudnn": torch.backends.cudnn.allow_tf32,
+            "matmul": torch.backends.cuda.matmul.fp32_precision == "tf32",
+            "cudnn": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
         }
     records: list[dict[str, Any]] = []
     for race in tqdm(races, unit="race", leave=False, disable=not shows_progress()):

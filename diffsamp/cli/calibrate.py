@@ -7,8 +7,8 @@ import typer
 
 from diffsamp import calibration
 from diffsamp.cli.options import Device, Guidance, Labels, ModelName, open_model, shows_progress
-from diffsamp.errors import check_integer
-from diffsamp.files import check_writable
+from diffsamp.support.errors import check_integer
+from diffsamp.support.files import check_writable
 
 
 def calibrate(
@@ -37,6 +37,7 @@ def calibrate(
         for width in processors
         for length in rounds
     ]
+    check_integer("trials", trials)
     single = out.suffix.lower() == ".json"
     if single and len(sizes) > 1:
         raise ValueError(f"{len(sizes)} plans were asked for, so --out must be a folder")
@@ -46,9 +47,7 @@ def calibrate(
         check_writable(path)
     teacher = calibration.make_teacher(target, budget, seed=seed, max_rows=max_rows, progress=progress)
     for size, path in paths.items():
-        plan = calibration.calibrate(
-            target, *size, teacher=teacher, budget=budget, trials=trials, progress=progress
-        )
+        plan = calibration.fit_plan(teacher, *size, budget, trials, progress)
         plan.save(path)
         if not progress:
             print(calibration.describe(plan))

@@ -10,15 +10,15 @@ from typing import Annotated
 import torch
 import typer
 
-from diffsamp.bench.accuracy import SEED, Testbed
-from diffsamp.bench.machine import describe_machine
 from diffsamp.cli.options import Device, Guidance, Labels, ModelName, open_model, shows_progress
 from diffsamp.diagnosis import Search, Trial
-from diffsamp.errors import check_choice, check_positive
-from diffsamp.files import check_writable
+from diffsamp.evaluation.machine import describe_machine
+from diffsamp.evaluation.testbed import SEED, Testbed
 from diffsamp.methods import METHODS
 from diffsamp.plans import Plan
 from diffsamp.shipped import shipped_plans
+from diffsamp.support.errors import check_choice, check_positive
+from diffsamp.support.files import check_writable
 from diffsamp.theory import LipschitzEstimate, estimate_lipschitz
 from diffsamp.theory.charts import Panel, write_chart
 

@@ -7,8 +7,8 @@ from typing import Annotated
 import torch
 import typer
 
+from diffsamp.loading import load
 from diffsamp.models.base import Model
-from diffsamp.models.checkpoints import load
 from diffsamp.models.targets import TARGETS
 from diffsamp.training import TrainedModel
 
@@ -36,7 +36,11 @@ def open_model(
 ) -> Model:
     """A model with classes has a row of conditioning for each label; see `Model.for_rows`."""
     check_device(device)
-    model = TARGETS[name]() if name in TARGETS and not Path(name).is_dir() else load(name, device=device)
+    model = (
+        TARGETS[name]().on(device)
+        if name in TARGETS and not Path(name).is_dir()
+        else load(name, device=device)
+    )
     if isinstance(model, TrainedModel) and model.classes:
         return model.labelled(labels or None, 1.0 if guidance is None else guidance)
     if labels or guidance is not None:

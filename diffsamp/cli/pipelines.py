@@ -13,13 +13,14 @@ import torch
 import typer
 
 from diffsamp.cli.options import shows_progress
-from diffsamp.cli.outputs import writer
-from diffsamp.engine.driver import PRECISIONS
-from diffsamp.errors import ModelOutputError, check_choice, check_integer, check_positive
+from diffsamp.engine.precision import PRECISIONS
+from diffsamp.jobs.writers import writer
 from diffsamp.methods import DEFAULT_STEPS
-from diffsamp.models.base import default_device
-from diffsamp.models.checkpoints import checkpoint_folder, read_config
-from diffsamp.seeds import sample_keys
+from diffsamp.models.checkpoints import checkpoint_folder
+from diffsamp.support.devices import default_device
+from diffsamp.support.errors import ModelOutputError, check_choice, check_integer, check_positive
+from diffsamp.support.files import read_config
+from diffsamp.support.seeds import sample_keys
 
 Prompts = Annotated[list[str] | None, typer.Option(help="Run MODEL as a text pipeline. May be repeated.")]
 NegativePrompt = Annotated[str | None, typer.Option(help="With --prompt.")]

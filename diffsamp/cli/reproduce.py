@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from diffsamp.bench.tables import markdown_table
-from diffsamp.config_files import read_toml
-from diffsamp.errors import check_choice
-from diffsamp.files import check_writable, write_text
 from diffsamp.reproduce import Reproduction
 from diffsamp.shipped import config_path
+from diffsamp.support.errors import check_choice
+from diffsamp.support.files import check_writable, write_text
+from diffsamp.support.records import read_toml
+from diffsamp.support.tables import markdown_table
 from diffsamp.theory.charts import write_chart
 
 

@@ -1,13 +1,13 @@
 """`diffsamp sample`."""
 
-import hashlib
 import os
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import numpy as np
 import torch
 import typer
 
@@ -22,14 +22,16 @@ from diffsamp.cli.options import (
     open_model,
     shows_progress,
 )
-from diffsamp.cli.outputs import job_writer
 from diffsamp.distributed import TIMEOUT, DistributedSampler, launched, rank_and_size
-from diffsamp.errors import ConvergenceWarning, check_choice, check_integer
+from diffsamp.jobs.identity import job_settings
+from diffsamp.jobs.resuming import job_writer
 from diffsamp.methods import DEFAULT_STEPS, METHODS
 from diffsamp.models.base import Model
-from diffsamp.pictures import is_image
-from diffsamp.plans import Plan, TablePlan
+from diffsamp.plans import Plan
+from diffsamp.sampling import Sampler
 from diffsamp.shipped import shipped_plan
+from diffsamp.support.errors import ConvergenceWarning, check_choice, check_integer
+from diffsamp.support.pictures import is_image
 from diffsamp.training import TrainedModel
 
 MOST_LABELLED = 10**8  # each sample's label is kept in memory
@@ -79,16 +81,7 @@ def sample(
         return
     check_device(device)
     context.with_resource(launched(device, timeout))
-    target = open_model(model, device, label, guidance)
-    if target.shape is None:
-        raise ValueError(f"'{model}' does not state its sample size")
-    count = check_integer("count", (16 if len(target.shape) > 1 else 2000) if count is None else count)
-    shape = target.shape
-    if isinstance(target, TrainedModel) and target.classes:
-        target = target.for_rows(torch.arange(check_integer("count", count, most=MOST_LABELLED)))
-    # Pictures are drawn from the network's own scale.
-    if is_image(shape) and out.suffix.lower() != ".npy":
-        target = target.undecoded()
+    target, count, shape = _for_job(open_model(model, device, label, guidance), model, count, out)
     chosen: Plan | None = None if plan is None else Plan.load(plan)
     if all(option is None for option in (plan, method, segments, tolerance, sweeps)):
         chosen = _shipped(
@@ -112,27 +105,25 @@ def sample(
         **method_options,
     )
 
-    def settings() -> dict[str, Any]:
-        """What decides the samples. Devices, ranks and batch sizes change only their rounding."""
-        network = getattr(target, "fn", None)
-        weights = network.state_dict().values() if isinstance(network, torch.nn.Module) else None
-        return {
-            "model": model if weights is None else _digest(*(part.cpu().float().numpy() for part in weights)),
-            "schedule": f"{target.schedule} predicting {target.prediction}",
-            "plan": _digest(chosen.sigmas, chosen.weights) if isinstance(chosen, TablePlan) else None,
-            "method": method or "auto",
-            "steps": sampler.plan.rounds,
-            "processors": "auto" if sampler.measures else sampler.nodes,
-            "label": label or None,
-            "guidance": target.guidance,
-        } | {name: context.params[name] for name in ("seed", "segments", "tolerance", "sweeps", "precision")}
+    chosen_by_name = {name: context.params[name] for name in ("seed", "segments", "precision")}
+    settings = partial(job_settings, sampler, model, chosen, method, label, chosen_by_name)
+    _write(sampler, out, count, shape, seed, settings)
 
+
+def _write(
+    sampler: Sampler,
+    out: Path,
+    count: int,
+    shape: tuple[int, ...],
+    seed: int,
+    settings: Callable[[], dict[str, Any]],
+) -> None:
     rounds, started = 0, time.perf_counter()
     warnings.simplefilter("ignore", ConvergenceWarning)  # it becomes the error below
     with job_writer(out, count, shape, settings) as (write, parts):
         for chunk in sampler.chunks(count=count, seed=seed, parts=parts, progress=shows_progress()):
             if not chunk.converged:
-                raise ValueError(f"{sweeps} sweeps did not converge, so nothing more was written")
+                raise ValueError(f"{sampler.sweeps} sweeps did not converge, so nothing more was written")
             write(chunk.samples.cpu().numpy())
             rounds = max(rounds, chunk.rounds)
     made = sum(map(len, parts))
@@ -143,17 +134,23 @@ def sample(
         )
 
 
+def _for_job(model: Model, name: str, count: int | None, out: Path) -> tuple[Model, int, tuple[int, ...]]:
+    """The model as this job samples it, how many samples, and their shape."""
+    if (shape := model.shape) is None:
+        raise ValueError(f"'{name}' does not state its sample size")
+    count = check_integer("count", (16 if len(shape) > 1 else 2000) if count is None else count)
+    if isinstance(model, TrainedModel) and model.classes:
+        model = model.for_rows(torch.arange(check_integer("count", count, most=MOST_LABELLED)))
+    # Pictures are drawn from the network's own scale.
+    return model.undecoded() if is_image(shape) and out.suffix.lower() != ".npy" else model, count, shape
+
+
 def _processors(text: str | None) -> int | Literal["auto"] | None:
     if text is None or text == "auto":
         return None if text is None else "auto"
     if not text.removeprefix("-").isdecimal():
         raise ValueError(f"--processors must be a whole number or auto, got {text!r}")
     return int(text)
-
-
-def _digest(*arrays: np.ndarray) -> str:
-    parts = b"".join(hashlib.sha256(array.tobytes()).digest() for array in arrays)
-    return f"sha256:{hashlib.sha256(parts).hexdigest()[:16]}"
 
 
 def _shipped(model: Model, rounds: int, processors: int | None) -> Plan | None:

@@ -11,10 +11,9 @@ from torch import Tensor
 from diffsamp.diffusers.calls import bound_options, check_call, check_pipeline
 from diffsamp.diffusers.relay import Relay, Request
 from diffsamp.diffusers.scheduler import DiffsampScheduler, generator_keys
-from diffsamp.engine import start_run
-from diffsamp.errors import check_integer, check_positive
+from diffsamp.engine import MOST_PROCESSORS, bind, start_run
 from diffsamp.plans import Plan, Rounds
-from diffsamp.sampling import MOST_PROCESSORS
+from diffsamp.support.errors import check_integer, check_positive
 
 
 class FirstRounds(Plan):
@@ -70,23 +69,13 @@ class ParallelPipeline:
             if plan.noisy or plan is scheduler.plan:
                 raise ValueError("denoising_end cannot cut short a calibrated plan or a run with segments")
             plan = FirstRounds(plan, relay.pipe.num_timesteps)
-        run = start_run(
-            plan,
-            scheduler.schedule,
-            scheduler.prediction,
-            start,
-            processors=self.processors,
-            tolerance=self.tolerance,
-            scaled=True,
-        )
+        binding = bind(plan, scheduler.schedule, scheduler.prediction)
+        run = start_run(binding, start, processors=self.processors, tolerance=self.tolerance, scaled=True)
         while not run.done:
-            x, time = run.x.flatten(0, 1), run.time.flatten()
-            needed = np.arange(len(x)) if run.needed is None else np.flatnonzero(run.needed)
-            rows = torch.from_numpy(needed).to(x.device, non_blocking=True)
-            output = yield Request(x[rows], time[rows], rows % len(start))
+            output = yield Request(run.x, run.time)
             if plan.noisy and not run.rounds and relay.generator is not None:
                 run.keys = generator_keys(relay.generator, start)
-            run.advance(output.new_zeros(x.shape).index_copy_(0, rows, output).view(run.x.shape))
+            run.advance(output)
         self.rounds, self.evaluations = run.rounds, run.evaluations
         return scheduler.result(run.samples) if plan is whole else run.samples
 

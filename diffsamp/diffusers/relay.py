@@ -2,10 +2,12 @@
 
 The pipeline prepares its batch as always. Hooks on its networks then swap in our inputs and times, and
 give each row the conditioning of its sample. Guidance acts row by row, so `step` receives our outputs.
+A scheduler never sees the network, so there is no gentler way. Only `parallel` may use this.
 """
 
 import copy
 import functools
+import threading
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -28,9 +30,8 @@ UNTOUCHED = (
 
 
 class Request(NamedTuple):
-    x: Tensor
+    x: Tensor  # the pipeline's batch, once for each noise level
     time: Tensor
-    samples: Tensor  # for each row, the sample of the pipeline's batch whose conditioning it takes
 
 
 # Given the pipeline's first latents, yields requests, is sent their outputs, and returns the last latents.
@@ -40,7 +41,6 @@ Loop = Callable[[Tensor], Generator[Request, Tensor, Tensor]]
 class Relay:
     """One call of `pipe`, on shallow copies, in which `loop` decides what the networks evaluate."""
 
-    copies = 1  # of each sample in a network call, for guidance
     generator: Generators = None  # what the pipeline passes to `step`
 
     def __init__(self, pipe: Any, scheduler: Any, options: Mapping[str, Any]):
@@ -50,11 +50,11 @@ class Relay:
         self._has_interrupt = hasattr(type(pipe), "interrupt")
         vars(self.pipe)["scheduler"] = self.scheduler
         self.scheduler.step = self._step
-        follow(self.scheduler, "set_timesteps", self._list_timesteps)
-        follow(self.pipe, "prepare_latents", self._keep_latents)
+        _follow(self.scheduler, "set_timesteps", self._list_timesteps)
+        _follow(self.pipe, "prepare_latents", self._keep_latents)
 
     def __call__(self, loop: Loop) -> Any:
-        self._loop = loop
+        self._loop, self._thread = loop, threading.get_ident()
         with ExitStack() as hooks:
             for network in (denoiser(self.pipe), getattr(self.pipe, "controlnet", None)):
                 if network is not None:
@@ -71,17 +71,18 @@ class Relay:
         self._latents = prepared if isinstance(prepared, Tensor) else prepared[0]
 
     def _swap(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if threading.get_ident() != self._thread:  # another request, on the same network
+            return args, kwargs
         names = ("hidden_states", "timestep")
         given, timestep = (*args, *(kwargs[name] for name in names[len(args) :]))
         if self._request is None:
             if self._latents is None:  # DDPM, DDIM and DiT draw their noise themselves
                 self._latents = given[: len(self.options.get("class_labels", given))]
             self._count = len(self._latents)
-            self.copies = len(given) // self._count
             self._requests = self._loop(self._latents)
             self._request = next(self._requests)
-        x, time, samples = self._request
-        copies = len(given) // self._count
+        (x, time), copies = self._request, len(given) // self._count
+        samples = torch.arange(len(x), device=x.device) % self._count
         rows = torch.cat([samples + copy * self._count for copy in range(copies)])
 
         def select(tensor: Tensor) -> Tensor:
@@ -109,7 +110,7 @@ class Relay:
     ) -> DiffsampOutput | tuple[Tensor, Tensor]:
         refuse_eta(eta)
         assert self._request is not None
-        self.generator, (x, time, _) = generator, self._request
+        self.generator, (x, time) = generator, self._request
         try:
             # DiT carries guidance's copies through `step`.
             self._request = self._requests.send(self.scheduler.engine_output(output[: len(x)], x, time))
@@ -122,7 +123,7 @@ class Relay:
         return DiffsampOutput(sample, sample) if options.get("return_dict", True) else (sample, sample)
 
 
-def follow(owner: Any, name: str, listener: Callable[[Any], None]) -> None:
+def _follow(owner: Any, name: str, listener: Callable[[Any], None]) -> None:
     """Show `listener` each result of a method of this one object, if it has that method."""
     if method := getattr(owner, name, None):
 

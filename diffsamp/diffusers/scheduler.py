@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from diffusers import ConfigMixin, SchedulerMixin
-from diffusers.configuration_utils import register_to_config
 from diffusers.schedulers.scheduling_utils import KarrasDiffusionSchedulers
 from diffusers.utils import BaseOutput
 from torch import Tensor
@@ -18,17 +17,18 @@ from torch import Tensor
 from diffsamp.diffusers import stock
 from diffsamp.diffusers.calls import current_call, guidance
 from diffsamp.diffusers.timeline import Timeline
-from diffsamp.engine import Stepper
-from diffsamp.errors import check_choice, check_integer
+from diffsamp.engine import Stepper, bind
 from diffsamp.methods import METHODS, RANDOM_METHODS
 from diffsamp.models.base import per_row
 from diffsamp.models.network import prediction_part
-from diffsamp.plan_files import from_record, to_record
 from diffsamp.plans import Plan, TablePlan
-from diffsamp.predictions import check_prediction, conversions, prediction_from_config, to_denoised
 from diffsamp.schedules import NoiseSchedule
+from diffsamp.schedules.predictions import check_prediction, conversions, prediction_from_config, to_denoised
+from diffsamp.support.devices import upload
+from diffsamp.support.errors import check_choice, check_integer
 
 VERSION = 1
+CONFIG_DEFAULTS: dict[str, Any] = stock.KEYS_READ | {"stock_scheduler": None, "diffsamp_version": VERSION}
 Generators = torch.Generator | list[torch.Generator] | None
 
 
@@ -48,42 +48,16 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         keep_grid: use the config's own spacing in place of the method's.
         clip_every_step: apply `clip_sample` to each estimate of the data, not just to the result.
         integer_timesteps: for networks that look their time embedding up in a table.
-
-    The other arguments mean what they do in diffusers' schedulers.
+        stock_config: the keys in `stock.KEYS_READ`, which mean what they do in diffusers' schedulers.
     """
 
     order = 1
     init_noise_sigma = 1.0
     _compatibles: ClassVar[list[str]] = [scheduler.name for scheduler in KarrasDiffusionSchedulers]
 
-    @register_to_config
     def __init__(
         self,
-        num_train_timesteps: int = 1000,
-        beta_start: float = 0.0001,
-        beta_end: float = 0.02,
-        beta_schedule: str = "linear",
-        trained_betas: Sequence[float] | np.ndarray | None = None,
-        rescale_betas_zero_snr: bool = False,
-        prediction_type: str | None = None,
-        clip_sample: bool = False,
-        clip_sample_range: float = 1.0,
-        thresholding: bool = False,
-        dynamic_thresholding_ratio: float = 0.995,
-        sample_max_value: float = 1.0,
-        timestep_spacing: str = "linspace",
-        steps_offset: int = 0,
-        use_karras_sigmas: bool = False,
-        use_exponential_sigmas: bool = False,
-        use_beta_sigmas: bool = False,
-        final_sigmas_type: str = "zero",
-        set_alpha_to_one: bool = True,
-        shift: float = 1.0,
-        use_flow_sigmas: bool = False,
-        flow_shift: float = 1.0,
-        use_dynamic_shifting: bool = False,
-        time_shift_type: str = "exponential",
-        shift_terminal: float | None = None,
+        *,
         method: str | None = None,
         plan: TablePlan | dict[str, Any] | str | os.PathLike[str] | None = None,
         segments: int | None = None,
@@ -91,48 +65,57 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         keep_grid: bool = False,
         clip_every_step: bool = False,
         integer_timesteps: bool = False,
-        stock_scheduler: str | None = None,
-        diffsamp_version: int = VERSION,
+        **stock_config: Any,
     ):
+        _refuse_unknown(stock_config.keys() - CONFIG_DEFAULTS.keys())
+        config = CONFIG_DEFAULTS | stock_config
+        diffsamp_version = config["diffsamp_version"]
         if diffsamp_version != VERSION:
             raise ValueError(
                 f"the config's format version is {diffsamp_version!r}; this release reads {VERSION}"
             )
         check_choice("method", "auto" if method is None else method, METHODS)
-        check_choice("time_shift_type", time_shift_type, ("exponential", "linear"))
+        check_choice("time_shift_type", config["time_shift_type"], ("exponential", "linear"))
         if plan is not None and (method is not None or segments is not None or keep_grid):
             raise ValueError("the plan already sets the method and the grid")
         if segments is not None and method not in RANDOM_METHODS:
             raise ValueError(f"segments applies to the methods {' and '.join(RANDOM_METHODS)}")
         self.plan = None if plan is None else _opened(plan)
-        flow = use_flow_sigmas or use_dynamic_shifting or shift != 1
-        shift = flow_shift if use_flow_sigmas else shift
+        flow = config["use_flow_sigmas"] or config["use_dynamic_shifting"] or config["shift"] != 1
+        config["shift"] = config["flow_shift"] = config[
+            "flow_shift" if config["use_flow_sigmas"] else "shift"
+        ]
+        config["prediction_type"] = config["prediction_type"] or ("flow_prediction" if flow else "epsilon")
         self.register_to_config(
-            plan=self.plan and to_record(self.plan),
-            prediction_type=prediction_type or ("flow_prediction" if flow else "epsilon"),
-            shift=shift,
-            flow_shift=shift,
+            **config,
+            method=method,
+            plan=self.plan and self.plan.to_record(),
+            segments=segments,
+            seed=seed,
+            keep_grid=keep_grid,
+            clip_every_step=clip_every_step,
+            integer_timesteps=integer_timesteps,
         )
         self._trained = NoiseSchedule.from_config(self.config)
         self._schedules: dict[tuple[float, torch.dtype | None], NoiseSchedule] = {}
         self._forget_run()
         self._prediction = prediction_from_config(self.config.prediction_type, self.schedule)
         check_prediction(self._prediction, self.schedule)
-        if self.plan is not None and not use_dynamic_shifting:
+        if self.plan is not None and not config["use_dynamic_shifting"]:
             self.plan.check_fits(self.schedule, None, None)
-        self.timesteps = torch.arange(num_train_timesteps - 1, -1, -1.0)
+        self.timesteps = torch.arange(config["num_train_timesteps"] - 1, -1, -1.0)
 
     @classmethod
     def from_config(
         cls, config: Mapping[str, Any], return_unused_kwargs: bool = False, **options: Any
     ) -> Any:
         """Unlike diffusers' own, this reads the values that the source left at its defaults too."""
-        ours = stock.defaults(cls)
+        ours = CONFIG_DEFAULTS | stock.defaults(cls)
         is_ours = "diffsamp_version" in config and config.get("_class_name", cls.__name__) == cls.__name__
         full = dict(config) if is_ours else stock.spelled_out(config)
         unused = {key: options.pop(key) for key in list(options) if key not in ours and key not in full}
-        if unused and not return_unused_kwargs:
-            raise TypeError(f"DiffsampScheduler has no option {', '.join(map(repr, unused))}")
+        if not return_unused_kwargs:
+            _refuse_unknown(unused)
         if options.get("plan") is not None:
             full |= {"method": None, "segments": None, "keep_grid": False}
         elif options.get("method") is not None:
@@ -243,9 +226,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
             times = self._current.noising_times(times.cpu().float(), original_samples.dtype)
         sigma = self.schedule.sigma(times.float())
         alpha = self.schedule.alpha(sigma)
-        data, spread = (
-            per_row(weight.to(noise.device, non_blocking=True), noise) for weight in (alpha, alpha * sigma)
-        )
+        data, spread = (per_row(upload(weight, noise.device), noise) for weight in (alpha, alpha * sigma))
         return (data * original_samples + spread * noise).to(original_samples.dtype)
 
     def scale_noise(self, sample: Tensor, timestep: Tensor, noise: Tensor) -> Tensor:
@@ -307,7 +288,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         run = self._run or self._start(sample.detach(), timestep, generator)
         if run.done:
             raise RuntimeError("the run is over; call set_timesteps to start another")
-        x = sample.detach().to(run.binding.dtype)
+        x = sample.detach().to(run.dtype)
         output = prediction_part(model_output, sample).detach().to(x.dtype)
         if self._rounded_off is not None:
             x = self._rounded_off.add_(x)
@@ -315,7 +296,8 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         denoised = (x * from_input).add_(output, alpha=from_output)
         if self.limits_every_step:
             output = denoised = self._limited(denoised)
-        run.advance(output, x)
+        run.replace_inputs(x)
+        run.advance(output)
         state = self.result(run.samples) if run.done else run.samples
         outputs = state.to(sample.dtype), denoised.to(sample.dtype)
         # Half-precision latents get back what they lose here, so rounding does not add up over the steps.
@@ -333,8 +315,13 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         weights = conversions(self._prediction, sigma, self.schedule.alpha(sigma))[0]
         self._to_data = torch.stack([torch.zeros_like(sigma) + weight for weight in weights], 1).tolist()
         keys = generator_keys(generator, sample) if plan.noisy else None
-        self._run = Stepper(plan, self.schedule, self.prediction, sample, keys, scaled=True)
+        self._run = Stepper(bind(plan, self.schedule, self.prediction), sample, keys, scaled=True)
         return self._run
+
+
+def _refuse_unknown(names: Collection[str]) -> None:
+    if names:
+        raise TypeError(f"DiffsampScheduler has no option {', '.join(map(repr, names))}")
 
 
 def refuse_eta(eta: float) -> None:
@@ -360,7 +347,7 @@ def _opened(plan: Any) -> TablePlan:
     if isinstance(plan, str | os.PathLike):
         return Plan.load(plan)
     try:
-        return from_record(plan)
+        return TablePlan.from_record(plan)
     except ValueError as error:
         raise ValueError(f"the scheduler's plan is not usable: {error}") from error
 

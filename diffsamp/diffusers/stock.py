@@ -31,6 +31,32 @@ GRID_OF = {
     "FlowMatchHeunDiscreteScheduler": FLOW,
 }
 SPACINGS = ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas")
+# The keys that we act on, with their defaults.
+KEYS_READ: dict[str, Any] = {
+    "num_train_timesteps": 1000,
+    "beta_start": 0.0001,
+    "beta_end": 0.02,
+    "beta_schedule": "linear",
+    "trained_betas": None,
+    "rescale_betas_zero_snr": False,
+    "prediction_type": None,
+    "clip_sample": False,
+    "clip_sample_range": 1.0,
+    "thresholding": False,
+    "dynamic_thresholding_ratio": 0.995,
+    "sample_max_value": 1.0,
+    "timestep_spacing": "linspace",
+    "steps_offset": 0,
+    **dict.fromkeys(SPACINGS, False),
+    "final_sigmas_type": "zero",
+    "set_alpha_to_one": True,
+    "shift": 1.0,
+    "use_flow_sigmas": False,
+    "flow_shift": 1.0,
+    "use_dynamic_shifting": False,
+    "time_shift_type": "exponential",
+    "shift_terminal": None,
+}
 # Keys that describe another kind of model or sampler, with the value at which they do nothing.
 UNSUPPORTED = {
     "invert_sigmas": False,
@@ -42,7 +68,8 @@ UNSUPPORTED = {
 
 
 def defaults(scheduler: Any) -> dict[str, Any]:
-    return {name: value.default for name, value in inspect.signature(scheduler).parameters.items()}
+    parameters = inspect.signature(scheduler).parameters.values()
+    return {each.name: each.default for each in parameters if each.kind is not each.VAR_KEYWORD}
 
 
 @cache

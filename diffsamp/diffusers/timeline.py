@@ -14,12 +14,13 @@ from torch import Tensor
 
 from diffsamp.diffusers.calls import current_call
 from diffsamp.diffusers.stock import stock_levels
-from diffsamp.errors import check_integer
 from diffsamp.methods import make_plan
 from diffsamp.methods.grids import restarted
 from diffsamp.methods.randomized import SegmentedPlan
 from diffsamp.plans import Plan
 from diffsamp.schedules import NoiseSchedule
+from diffsamp.support.devices import upload
+from diffsamp.support.errors import check_integer
 
 
 class Timeline:
@@ -55,7 +56,7 @@ class Timeline:
     def _publish(self, levels: np.ndarray) -> None:
         self.levels, sigmas = levels, torch.from_numpy(levels)
         self._times = self.schedule.seen_time(sigmas[:-1]).to(self.timesteps.dtype)
-        self.timesteps.copy_(self._times, non_blocking=True)
+        self.timesteps.copy_(upload(self._times, self.timesteps.device))
         self.sigmas.copy_(sigmas / (1 + sigmas) if self.schedule.kind == "flow" else sigmas)
 
     def plan_from(self, timestep: Tensor | float | None, dtype: torch.dtype) -> Plan:

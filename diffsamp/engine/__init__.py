@@ -1,17 +1,20 @@
-"""The one engine that runs every plan."""
-
-from typing import Any
+"""The one engine that runs every plan. Its arithmetic is `step`; docs/architecture.md has the rest."""
 
 import torch
 from torch import Tensor
 
-from diffsamp.engine.picard import Window
+from diffsamp.engine.binding import Binding, bind, state_dtype
+from diffsamp.engine.fused import FusedStepper
+from diffsamp.engine.picard import PaperSweeps, SlidingSweeps
 from diffsamp.engine.run import Run
+from diffsamp.engine.step import Row, State, step
 from diffsamp.engine.stepper import Stepper
 from diffsamp.plans import Plan
-from diffsamp.schedules import NoiseSchedule
+from diffsamp_kernels import uses_triton
 
-__all__ = ["Run", "Stepper", "Window", "nodes_a_round", "start_run"]
+__all__ = ["Binding", "Row", "Run", "State", "Stepper", "bind", "nodes_a_round", "start_run", "step"]
+
+MOST_PROCESSORS = 4096
 
 
 def nodes_a_round(plan: Plan, processors: int | None) -> int:
@@ -24,19 +27,21 @@ def nodes_a_round(plan: Plan, processors: int | None) -> int:
 
 
 def start_run(
-    plan: Plan,
-    schedule: NoiseSchedule,
-    prediction: str,
+    binding: Binding,
     start: Tensor,
     keys: Tensor | None = None,
     *,
     processors: int | None = None,
+    tolerance: float | None = None,
+    sweeps: int | None = None,
     scaled: bool = False,
     input_dtype: torch.dtype | None = None,
-    **sweeping: Any,
 ) -> Run:
-    """Run the plan as written, or sweep over a window if there are more processors than it uses."""
-    width = nodes_a_round(plan, processors)
-    if width == plan.processors:
-        return Stepper(plan, schedule, prediction, start, keys, scaled=scaled, input_dtype=input_dtype)
-    return Window(plan, schedule, prediction, start, keys, processors=width, scaled=scaled, **sweeping)
+    """The quickest run that needs no gradient: sweeps, if there are more processors than the plan uses."""
+    width = nodes_a_round(binding.plan, processors)
+    if width == binding.plan.processors:
+        kind = FusedStepper if uses_triton(start.device, state_dtype(start)) else Stepper
+        return kind(binding, start, keys, scaled, input_dtype)
+    if sweeps is None:
+        return SlidingSweeps(binding, start, keys, scaled, input_dtype, width, tolerance)
+    return PaperSweeps(binding, start, keys, scaled, input_dtype, width, tolerance, sweeps=sweeps)

@@ -1,28 +1,28 @@
 """Feeds a run with a model's outputs: batching, precision, compilation and CUDA graphs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
-from typing import Any
+from functools import cache, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.engine.graphs import RoundGraph, can_capture, graph_key
-from diffsamp.engine.ranks import Call, shared_call
+from diffsamp.engine.graphs import Graphs, Inputs, can_capture
+from diffsamp.engine.precision import PRECISIONS, lowered
+from diffsamp.engine.ranks import shared_call
 from diffsamp.engine.run import Run
-from diffsamp.engine.stepper import Stepper
-from diffsamp.errors import check_choice
-from diffsamp.models.base import Model
-from diffsamp.models.conditioning import Conditioning, map_tensors, select
+from diffsamp.models.base import Call, Model
+from diffsamp.models.conditioning import Conditioning, select, tiled
+from diffsamp.support.errors import check_choice
 
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-GRAPHS_KEPT = 2  # a job's full chunks and its remainder; each holds a call's activations
+_compiled = cache(torch.compile)
 
 
 class Driver:
-    """Calls `model` with at most `most_rows` rows at a time, not counting guidance's copies."""
+    """Calls `model` with at most `most_rows` rows at a time, not counting guidance's copies.
+
+    Make one for each job: with a lower `precision`, it reads the model's weights when it is made.
+    """
 
     def __init__(
         self,
@@ -34,43 +34,55 @@ class Driver:
         group: "torch.distributed.ProcessGroup | None" = None,
     ):
         check_choice("precision", precision, PRECISIONS)
-        self.model, self.most_rows, self.precision, self.compile = model, most_rows, precision, compile
-        self.graph = model.replayable if graph is None else graph
-        self.call: Call = model
-        if compile:
-            # Dynamo keeps compiled code on the function, so this costs nothing the second time.
-            self.call = torch.compile(model.__call__)
-        if group is not None:
-            self.call, self.graph = partial(shared_call, self.call, group), False
+        self.most_rows, self.compile, self.group = most_rows, compile, group
+        self.graph = (model.replayable if graph is None else graph) and group is None
+        self.autocast = None if precision == "fp32" else PRECISIONS[precision]
+        pure = model.replayable or self.graph
+        self.model = lowered(model, self.autocast) if self.autocast and pure else model
 
-    def evaluate(
-        self, x: Tensor, time: Tensor, conditioning: Conditioning, needed: np.ndarray | None = None
-    ) -> Tensor:
-        """The model's outputs for inputs shaped (node, sample, ...); zeros where not `needed`."""
-        nodes, count = time.shape
-        rows, times = x.flatten(0, 1), time.flatten().contiguous()
-        if nodes > 1:
-            conditioning = map_tensors(
-                lambda part: part if len(part) == 1 else torch.cat([part] * nodes), conditioning
-            )
-        if needed is None:
-            return self._call_in_parts(rows, times, conditioning).unflatten(0, (nodes, count))
-        chosen = torch.from_numpy(np.flatnonzero(needed)).to(x.device, non_blocking=True)
-        outputs = self._call_in_parts(rows[chosen], times[chosen], select(conditioning, chosen))
-        return outputs.new_zeros(rows.shape).index_copy_(0, chosen, outputs).view(x.shape)
+    def caller(self, conditioning: Conditioning, count: int) -> Call:
+        """The model, for any number of nodes of `count` samples with this conditioning."""
+        calls: dict[int, Call] = {}
 
-    def _call_in_parts(self, x: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
-        # Autocast's cache of weights would not outlive a graph's capture.
-        lowered = self.precision != "fp32"
-        with (
-            torch.autocast(x.device.type, PRECISIONS[self.precision], cache_enabled=False)
-            if lowered
-            else nullcontext()
-        ):
-            if len(x) <= self.most_rows:
-                return self.call(x, time, conditioning)
-            parts = (slice(first, first + self.most_rows) for first in range(0, len(x), self.most_rows))
-            return torch.cat([self.call(x[part], time[part], select(conditioning, part)) for part in parts])
+        def call(x: Tensor, time: Tensor) -> Tensor:
+            rows = x.shape[0]
+            if rows not in calls:
+                calls[rows] = self._in_parts(tiled(conditioning, rows // count), rows)
+            if self.autocast is None:
+                return calls[rows](x, time)
+            with torch.autocast(x.device.type, self.autocast):
+                return calls[rows](x, time)
+
+        return call
+
+    def _in_parts(self, conditioning: Conditioning, rows: int) -> Call:
+        most = self.most_rows
+        if rows <= most:
+            return self._at_once(conditioning, rows)
+        parts = [slice(first, min(first + most, rows)) for first in range(0, rows, most)]
+        calls = [(part, self._at_once(select(conditioning, part), part.stop - part.start)) for part in parts]
+        return lambda x, time: torch.cat([call(x[part], time[part]) for part, call in calls])
+
+    def _at_once(self, conditioning: Conditioning, rows: int) -> Call:
+        if self.group is None and not self.compile:
+            return self.model.caller(conditioning, rows)
+        call = self._call_compiled if self.compile else self.model
+        if self.group is not None:
+            return partial(shared_call, call, self.group, conditioning=conditioning)
+        return partial(call, conditioning=conditioning)
+
+    def _call_compiled(self, x: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
+        def rehearse() -> bool:
+            self.model(x[:1].clone(), time[:1].clone(), select(conditioning, slice(1)))
+            return True
+
+        # A cache that the first call fills would make the second compile again, within a capture.
+        self.model.kept.get(("rehearsed", x.device, x.dtype), rehearse)
+        return _compiled(type(self.model).__call__)(self.model, x, time, conditioning)
+
+    def graphs(self, device: torch.device) -> Graphs:
+        """They stay with the model's family, since `sample` has no other place to keep them between calls."""
+        return self.model.kept.get(("graphs", device), lambda: Graphs(device))
 
     def finish(
         self,
@@ -78,21 +90,41 @@ class Driver:
         conditioning: Conditioning,
         tick: Callable[[], None] = lambda: None,
         watch: Callable[[Run, Tensor], None] | None = None,
-    ) -> None:
-        """Take `run` to its end. `watch` sees each round's outputs, and `tick` follows each round."""
-        if self.graph and watch is None and isinstance(run, Stepper) and can_capture(run):
-            self._round_graph(run, conditioning).finish(run, self.evaluate, conditioning, tick)
-        while not run.done:
-            output = self.evaluate(run.x, run.time, conditioning, run.needed)
-            if watch is not None:
-                watch(run, output)
-            run.advance(output)
-            tick()
+    ) -> Tensor:
+        """Take a fresh `run` to its samples. `watch` sees each round's outputs; `tick` follows it."""
+        if self.graph and watch is None and run.fused and can_capture(run.device):
+            inputs = Inputs(conditioning)
+            if (key := inputs.key()) is not None:
+                return self._replay(run, inputs, key, tick)
+        run.fixed_width = self.compile
+        call = self.caller(conditioning, run.shape[0])
+        # Autocast keeps the weights that it has cast until its outermost block ends.
+        with nullcontext() if self.autocast is None else torch.autocast(run.device.type, enabled=False):
+            while not run.done:
+                output = call(run.x, run.time)
+                if watch is not None:
+                    watch(run, output)
+                run.advance(output)
+                tick()
+        return run.samples
 
-    def _round_graph(self, run: Stepper, conditioning: Conditioning) -> RoundGraph:
-        graphs: dict[Hashable, Any] = self.model.graphs
-        key = graph_key(run, conditioning), self.model.graph_key, self.most_rows, self.precision, self.compile
-        graphs[key] = graphs.pop(key, None) or RoundGraph(run, conditioning)
-        while len(graphs) > GRAPHS_KEPT:
-            del graphs[next(iter(graphs))]
-        return graphs[key]
+    def _replay(self, run: Run, inputs: Inputs, key: object, tick: Callable[[], None]) -> Tensor:
+        graphs, run.fixed_width = self.graphs(run.device), True
+        with graphs.held(
+            (run.graph_key(), key, self.most_rows, self.autocast, self.compile), self.model
+        ) as graph:
+            run.move_into(graph.adopt)
+            conditioning = graph.fill(inputs)
+
+            def work() -> None:
+                run.launch(self.caller(conditioning(), run.shape[0])(run.x, run.time))
+
+            while not run.done:
+                if graph.captured is None:  # the first round is the warm-up, so no evaluation is added
+                    graphs.warm_up(work)
+                    graphs.capture(graph, work, self.model)
+                else:
+                    graph.captured.replay()
+                run.count_round()
+                tick()
+            return run.samples

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from diffsamp.models.conditioning import Conditioning, select
 
-Call = Callable[[Tensor, Tensor, Conditioning], Tensor]
-
 
 @contextmanager
 def contact() -> Iterator[None]:
@@ -23,16 +21,27 @@ def contact() -> Iterator[None]:
         ) from error
 
 
+def exchange_device(backends: str, device: torch.device) -> torch.device:
+    """Where a group with `backends`, such as "cuda:nccl", can exchange a tensor that is on `device`."""
+    served = [pair.split(":")[0] for pair in backends.split(",")]
+    return device if device.type in served else torch.device(served[0])
+
+
 def gathered(part: Tensor, group: "dist.ProcessGroup | None" = None) -> list[Tensor]:
     """Every rank's `part`. All have one shape."""
-    parts = [part.new_empty(part.shape) for _ in range(dist.get_world_size(group))]
+    sent = part.to(exchange_device(dist.get_backend_config(group), part.device)).contiguous()
+    parts = [torch.empty_like(sent) for _ in range(dist.get_world_size(group))]
     with contact():
-        dist.all_gather(parts, part.contiguous(), group)
-    return parts
+        dist.all_gather(parts, sent, group)
+    return [each.to(part.device) for each in parts]
 
 
 def shared_call(
-    call: Call, group: "dist.ProcessGroup", x: Tensor, time: Tensor, conditioning: Conditioning
+    call: Callable[[Tensor, Tensor, Conditioning], Tensor],
+    group: "dist.ProcessGroup",
+    x: Tensor,
+    time: Tensor,
+    conditioning: Conditioning,
 ) -> Tensor:
     """Each rank evaluates its share of the rows, and all get every output."""
     share = -(-len(x) // group.size())

@@ -1,18 +1,19 @@
-"""The step-at-a-time interface that sequential and parallel runs share."""
+"""The round-at-a-time interface that sequential and parallel runs share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.engine.coefficients import Binding, state_dtype
-from diffsamp.errors import ModelOutputError
+from diffsamp.engine.binding import Binding, state_dtype
 from diffsamp.models.base import per_row
-from diffsamp.plans import Plan
-from diffsamp.predictions import to_denoised
-from diffsamp.schedules import NoiseSchedule
-from diffsamp.seeds import keys_from_noise
+from diffsamp.schedules.predictions import to_denoised
+from diffsamp.support.errors import ModelOutputError
+from diffsamp.support.seeds import keys_from_noise
+
+# Given a name and a run's tensor, returns the buffer of that name, holding the tensor's values if `filled`.
+Adopt = Callable[[str, Tensor, bool], Tensor]
 
 
 class Run(ABC):
@@ -21,21 +22,24 @@ class Run(ABC):
         while not run.done:
             run.advance(model(run.x, run.time))
 
-    Tensors are shaped (node, sample, ...), and are in the model's own scale and units. `start` is
-    unit noise, or with `scaled` the first model input itself. Without `keys`, each sample's
-    randomness follows from its start.
+    Tensors have a row for each node and sample, node by node, in the model's own scale and units. They are
+    the caller's to edit. `start` is unit noise, or with `scaled` the first model input itself. Without
+    `keys`, each sample's randomness follows from its start. The state is always float32 or wider.
     """
 
     rounds = 0  # so far
+    evaluations = 0  # of each sample, so far
     converged = True
+    fused = False  # whether `launch` works in place, on buffers that a graph can own
+    fixed_width = False  # whether every call must have as many rows as the first
 
-    def __init__(
-        self, plan: Plan, schedule: NoiseSchedule, prediction: str, start: Tensor, keys: Tensor | None
-    ):
-        self.plan = plan
-        self.binding = Binding(plan, schedule, prediction, start.device, state_dtype(start))
-        self.shape = start.shape
-        self.keys = keys_from_noise(start) if keys is None and plan.stochastic else keys
+    def __init__(self, binding: Binding, start: Tensor, keys: Tensor | None, input_dtype: torch.dtype | None):
+        self.binding, self.plan = binding, binding.plan
+        self.shape, self.device, self.dtype = start.shape, start.device, state_dtype(start)
+        self.input_dtype = input_dtype or self.dtype
+        self.width = self.nodes = self.plan.processors  # the most in a call, and those in this round's
+        self.keys = keys_from_noise(start) if keys is None and self.plan.stochastic else keys
+        self.bands = None if self.plan.bands is None else self.plan.bands.transform(self.device, self.dtype)
 
     @property
     @abstractmethod
@@ -45,31 +49,17 @@ class Run(ABC):
     @property
     @abstractmethod
     def time(self) -> Tensor:
-        """Their times, (node, sample)."""
+        """Their times."""
 
     @property
     @abstractmethod
     def sigma(self) -> Tensor:
-        """Their noise levels, (node, sample or 1)."""
-
-    @property
-    def needed(self) -> np.ndarray | None:
-        """Which (node, sample) outputs `advance` will read; None for all."""
-        return None
-
-    @abstractmethod
-    def advance(self, output: Tensor) -> None:
-        """Take the model's outputs and move to the next round."""
+        """Their noise levels."""
 
     @property
     @abstractmethod
     def position(self) -> int:
         """How many of the plan's rounds every sample has finished."""
-
-    @property
-    @abstractmethod
-    def evaluations(self) -> int:
-        """Model evaluations so far, of the sample that needed the most."""
 
     @property
     @abstractmethod
@@ -80,23 +70,51 @@ class Run(ABC):
     def done(self) -> bool:
         return self.position == self.plan.rounds
 
+    @abstractmethod
+    def launch(self, output: Tensor) -> None:
+        """A round's work on the device, which a graph can replay."""
+
+    def count_round(self) -> None:
+        """A round's work on the host."""
+        self.rounds += 1
+        self.evaluations += self.nodes
+
+    def advance(self, output: Tensor) -> None:
+        """Take the model's outputs and move to the next round."""
+        self.launch(output)
+        self.count_round()
+
+    def graph_key(self) -> Hashable:
+        """What a graph of `launch` fixes. Weights, schedules and seeds are data."""
+        plan = self.plan
+        form = plan.depth, plan.per_sample, bool(plan.noisy), plan.bands
+        return type(self), self.shape, self.nodes, self.input_dtype, form
+
+    def move_into(self, adopt: Adopt) -> None:
+        """Go on in a graph's buffers, from the start of the run."""
+        if self.plan.noisy and self.keys is not None:
+            self.keys = adopt("keys", self.keys, True)
+
+    def per_row(self, values: Tensor) -> Tensor:
+        """(node, 1 or sample) as a new tensor with an entry a row."""
+        return values.expand(-1, self.shape[0]).clone(memory_format=torch.contiguous_format).view(-1)
+
     def denoised(self, output: Tensor) -> Tensor:
         """The estimate of the data that this round's outputs give at its first node."""
-        x, binding = self.x[0], self.binding
-        sigma = per_row(self.sigma[0], x)
-        return to_denoised(
-            binding.prediction, x, output[0].to(binding.dtype), sigma, binding.schedule.alpha(sigma)
-        )
+        count, binding = self.shape[0], self.binding
+        x = self.samples
+        sigma = per_row(self.sigma[:count], x)
+        alpha = binding.schedule.alpha(sigma)
+        return to_denoised(binding.prediction, x, output[:count].to(self.dtype), sigma, alpha)
 
 
 def require_finite(run: Run, output: Tensor) -> None:
     """Name the first level at which the model fails."""
-    exact = slice(run.plan.processors)  # a window's later inputs are only guesses
-    failed = ~output[exact].reshape(*run.time[exact].shape, -1).isfinite().all(-1)
-    if run.needed is not None:
-        failed &= torch.from_numpy(run.needed[exact]).to(failed.device)
+    exact = output[: run.plan.processors * run.shape[0]]  # a window's later inputs are only guesses
+    failed = ~exact.reshape(len(exact), -1).isfinite().all(1)
     if failed.any():
-        sigma, time = (float(values[exact].expand_as(failed)[failed][0]) for values in (run.sigma, run.time))
+        row = int(failed.int().argmax())
         raise ModelOutputError(
-            f"the model returned NaN or infinity at noise level σ = {sigma:.4g} (t = {time:.5g})"
+            f"the model returned NaN or infinity at noise level σ = {float(run.sigma[row]):.4g} "
+            f"(t = {float(run.time[row]):.5g})"
         )

@@ -1,93 +1,109 @@
-"""Runs a plan as written: one model call and one fused weighted sum a round, with no host synchronisation."""
+"""Runs a plan as written: one model call and one `step` a round, with no wait for the device."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from diffsamp.engine.rounds import advance_round
+from diffsamp.engine.binding import Binding
+from diffsamp.engine.frame import Frame
 from diffsamp.engine.run import Run
-from diffsamp.plans import Plan
-from diffsamp.schedules import NoiseSchedule
-
-# Coefficients are made a block at a time, so that memory does not grow with the step count.
-BLOCK_ROUNDS = 128
-CPU_BLOCK_ROWS, DEVICE_BLOCK_ROWS = 2**16, 2**20  # a CPU wants them in cache, a GPU wants few launches
+from diffsamp.engine.step import Row, State, step
+from diffsamp.models.base import per_row
+from diffsamp_kernels.layout import SIGMA, TIME
+from diffsamp_kernels.random import normal, split
 
 
-class Stepper(Run):
-    """See `Run`. `x` has the dtype `input_dtype`, if given; the state keeps float32 or wider."""
+class TableRun(Run):
+    """Reads a plan's table round by round."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        schedule: NoiseSchedule,
-        prediction: str,
-        start: Tensor,
-        keys: Tensor | None = None,
-        *,
-        scaled: bool = False,
-        input_dtype: torch.dtype | None = None,
-    ):
-        super().__init__(plan, schedule, prediction, start, keys)
-        dtype = self.binding.dtype
-        self.input_dtype = input_dtype or dtype
-        self._flat = plan.processors, len(start), math.prod(start.shape[1:])
-        rows = CPU_BLOCK_ROWS if start.is_cpu else DEVICE_BLOCK_ROWS
-        self._block_size = max(1, min(BLOCK_ROUNDS, rows // len(start))) if plan.per_sample else BLOCK_ROUNDS
-        self._load_block()
-        flat = start.reshape(1, *self._flat[1:]).to(dtype)
-        self.state = flat.expand(self._flat) if scaled else flat * self._block.start_scale[0, ..., None]
-        self.history = torch.empty(plan.depth, *self._flat, dtype=dtype, device=start.device)
-        self._input = self.state.to(self.input_dtype)
+    def __init__(self, binding: Binding, start: Tensor, keys: Tensor | None, input_dtype: torch.dtype | None):
+        super().__init__(binding, start, keys, input_dtype)
+        self._first = 0  # of the block's rounds
+        self._block = binding.block(0, self.keys, self.device, self.dtype)
 
-    def _load_block(self) -> None:
-        count = min(self._block_size, self.plan.rounds - self.rounds)
-        self._block = self.binding.by_slot(self.rounds, count, self.keys)
+    def _first_inputs(self, start: Tensor, scaled: bool) -> Tensor:
+        x = start if start.dtype == self.dtype else start.to(self.dtype)
+        scale = self._block.start_scale
+        if self.nodes == 1:
+            return x if scaled else x * per_row(scale, x)
+        x = torch.cat([x] * self.nodes)
+        return x if scaled else x * per_row(self.per_row(scale), x)
 
     @property
-    def row(self) -> Tensor:
-        """This round's coefficients."""
-        return self._block.rows[self.rounds % self._block_size]
+    def numbers(self) -> Tensor:
+        """This round of the table."""
+        return self._block.table[self.rounds - self._first]
 
-    @property
-    def x(self) -> Tensor:
-        return self._input.reshape(self.plan.processors, *self.shape)
+    def _column(self, column: int) -> Tensor:
+        return self.per_row(self.binding.by_schedule(self.numbers[..., column]))
 
     @property
     def time(self) -> Tensor:
-        return self._block.time[self.rounds % self._block_size].expand(self._flat[:2])
+        return self._column(TIME)
 
     @property
     def sigma(self) -> Tensor:
-        return self._block.sigma[self.rounds % self._block_size]
-
-    def advance(self, output: Tensor, x: Tensor | None = None) -> None:
-        """Pass `x` to build on inputs that were edited since the last round, as inpainting does."""
-        if self.done:
-            raise RuntimeError(f"the plan's {self.plan.rounds} rounds are over")
-        state = self.state if x is None else x.reshape(self._flat)
-        output = output.reshape(self._flat)
-        keys = self.keys if self.rounds in self.plan.noisy else None
-        self.state, self._input = advance_round(
-            state, output, self.history, self.row, keys, self.rounds, self.binding.bands, self.input_dtype
-        )
-        self.next_round()
-
-    def next_round(self) -> None:
-        """Count a round whose arithmetic is done."""
-        self.rounds += 1
-        if self.rounds % self._block_size == 0 and not self.done:
-            self._load_block()
+        return self._column(SIGMA)
 
     @property
     def position(self) -> int:
         return self.rounds
 
+    def count_round(self) -> None:
+        super().count_round()
+        if self.rounds - self._first == self._block.table.shape[0] and self.rounds < self.plan.rounds:
+            self._first = self.rounds
+            self._block = self.binding.block(self.rounds, self.keys, self.device, self.dtype)
+
+
+class Stepper(TableRun):
+    """See `Run`. It changes no tensor, so gradients, transforms and tracing all pass through it."""
+
+    def __init__(
+        self,
+        binding: Binding,
+        start: Tensor,
+        keys: Tensor | None = None,
+        scaled: bool = False,
+        input_dtype: torch.dtype | None = None,
+    ):
+        super().__init__(binding, start, keys, input_dtype)
+        self._frame = Frame(start.shape[1:], self.nodes, self.bands, self.dtype)
+        self.state = State(self._frame.enter(self._first_inputs(start, scaled)))
+        # With small samples, slicing the table would cost more than the arithmetic.
+        self._sliced: list[tuple[Tensor, Row]] | None = None
+        if binding.whole is not None and self._frame.plain:
+            self._sliced = binding.kept.get((self.device, self.dtype, start.ndim), self._slice)
+
+    def _slice(self) -> list[tuple[Tensor, Row]]:
+        return [(numbers[0, 0, TIME], self._frame.row(numbers)) for numbers in self._block.table.unbind()]
+
     @property
-    def evaluations(self) -> int:
-        return self.rounds * self.plan.processors
+    def x(self) -> Tensor:
+        return self._frame.leave(self.state.x, self.input_dtype)
+
+    @property
+    def time(self) -> Tensor:
+        if self._sliced is None:
+            return self._column(TIME)
+        return self._sliced[self.rounds][0].expand(self.shape[0]).clone()
 
     @property
     def samples(self) -> Tensor:
-        return self.state[0].reshape(self.shape)
+        return self._frame.first_node(self.state.x)
+
+    def replace_inputs(self, x: Tensor) -> None:
+        """Build on inputs that were edited since the last round, as inpainting does."""
+        self.state = State(self._frame.enter(x), self.state.history)
+
+    def launch(self, output: Tensor, noise: Tensor | None = None) -> None:
+        if noise is None and self.keys is not None and self.rounds in self.plan.noisy:
+            noise = normal(split(self.keys, self.rounds), math.prod(self.shape[1:])).reshape(self.shape)
+        row = self._frame.row(self.numbers) if self._sliced is None else self._sliced[self.rounds][1]
+        self.state = step(row, self.state, self._frame.enter(output), noise)
+
+    def advance(self, output: Tensor, noise: Tensor | None = None) -> None:
+        """`noise` takes the place of the unit noise that the keys would give."""
+        self.launch(output, noise)
+        self.count_round()

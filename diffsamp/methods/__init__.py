@@ -2,19 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from diffsamp.errors import check_choice, check_integer
 from diffsamp.methods import auto, midpoint, paper, references
 from diffsamp.methods.grids import checked_grid, named_grid
 from diffsamp.plans import Plan, TablePlan
 from diffsamp.schedules import NoiseSchedule
-from diffsamp.seeds import run_key
+from diffsamp.support.errors import check_choice, check_integer
+from diffsamp.support.seeds import run_key
 
 DEFAULT_STEPS = 20
 MOST_STEPS = 1_000_000
@@ -34,6 +35,18 @@ GRID_METHODS = {
 }
 RANDOM_METHODS: dict[str, Callable[..., Plan]] = {"midpoint": midpoint.midpoint, "paper": paper.paper}
 METHODS = (*GRID_METHODS, *RANDOM_METHODS)
+
+
+class MethodOptions(TypedDict, total=False):
+    """The keyword arguments of `make_plan`."""
+
+    sigmas: Tensor | np.ndarray | Sequence[float] | None
+    grid: str | None
+    schedule_seed: int | None
+    order: int
+    segments: int
+    c0: float
+    c1: float
 
 
 def make_plan(
@@ -65,26 +78,31 @@ def make_plan(
     steps = check_integer("steps", steps, 1, MOST_STEPS)
     if method in RANDOM_METHODS:
         _check_options(method, RANDOM_METHODS[method], options | ({"grid": grid} if grid else {}))
-        key = None if schedule_seed is None else run_key(schedule_seed)
-        return RANDOM_METHODS[method](schedule, steps, key, levels, **options)
+        shared = None if schedule_seed is None else run_key(schedule_seed)
+        return RANDOM_METHODS[method](schedule, steps, shared, levels, **options)
     _check_options(method, GRID_METHODS[method].build, options)
-    given = None if levels is None else levels.tobytes()
-    return _grid_plan(schedule, method, steps, given, grid, **options)
+    key = method, steps, None if levels is None else levels.tobytes(), grid, repr(options)
+    return schedule.kept.get(key, lambda: _grid_plan(schedule, method, steps, levels, grid, **options))
 
 
-@lru_cache(maxsize=32, typed=True)
 def _grid_plan(
-    schedule: NoiseSchedule, method: str, steps: int, given: bytes | None, grid: str | None, **options: Any
+    schedule: NoiseSchedule,
+    method: str,
+    steps: int,
+    given: np.ndarray | None,
+    grid: str | None,
+    **options: Any,
 ) -> TablePlan:
     build, default_grid = GRID_METHODS[method]
     if given is not None:
-        sigmas = np.frombuffer(given).copy()
+        sigmas = given
     else:
         sigmas = default_grid(schedule, steps) if grid is None else named_grid(grid, schedule, steps)
     # A repeated level is a round that changes nothing, after which the method starts afresh.
     cuts = [0, *(np.flatnonzero(np.diff(sigmas) == 0) + 1), len(sigmas)]
     runs = {a: build(sigmas[a:b], schedule, **options) for a, b in pairwise(cuts) if b - a > 1}
-    carry, weights = np.ones(steps), np.zeros((steps, max((run.depth for run in runs.values()), default=1)))
+    depth = max((run.depth for run in runs.values()), default=1)
+    carry, weights = torch.ones(steps, dtype=torch.float64), torch.zeros(steps, depth, dtype=torch.float64)
     for first, run in runs.items():
         carry[first : first + run.rounds] = run.carry[:, 0]
         weights[first : first + run.rounds, : run.depth] = run.weights[:, 0, :, 0]
@@ -98,3 +116,19 @@ def _check_options(method: str, build: Callable[..., Plan], options: dict[str, A
         parameter = inspect.signature(build).parameters.get(name)
         if parameter is None or parameter.default is parameter.empty:
             raise ValueError(f"method {method!r} has no option {name!r}")
+
+
+def chosen_plan(
+    schedule: NoiseSchedule, plan: Plan | None, method: str | None, steps: int | None, options: MethodOptions
+) -> Plan:
+    """The plan that a caller gave, or asked for by method."""
+    for name in options:
+        if name not in MethodOptions.__annotations__:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+    if plan is None:
+        return make_plan(schedule, "auto" if method is None else method, steps, **options)
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be a Plan, got {type(plan).__name__}; read a file with Plan.load")
+    if method is not None or options or steps not in (None, plan.rounds):
+        raise ValueError(f"the plan already sets the method, its options and {plan.rounds} steps")
+    return plan

@@ -10,6 +10,8 @@ The constants were chosen by one search over image, latent, flow and mixture tar
 docs/samplers.md has the method. Sizes are in units of the schedule's `data_scale`.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from diffsamp.methods.grids import named_grid, warped_grid
@@ -37,15 +39,13 @@ class Prior:
 
     mean = 1.65
 
-    def __init__(self, levels: np.ndarray, schedule: NoiseSchedule):
-        # A predicted noise's error grows with σ in the denoised value. Where the schedule rules that
-        # prediction out, or the network is preconditioned, it levels off.
-        self.ceiling = 400 if schedule.kind == "vp" and schedule.sigma_max < PURE_NOISE else 10
+    def __init__(self, levels: np.ndarray, ceiling: float, fineness: float):
+        self.ceiling = ceiling
         length = (len(levels) - 1) / 10  # a longer run resolves a wider range of sizes
         largest = 21.0 * length**0.07
         if levels[0] > 0.01 * PURE_NOISE:  # the first step leaps past sizes that nothing later can recover
             largest = float(np.clip(0.3 * levels[1], 1, largest))
-        smallest = 0.25 * schedule.fineness * length**-0.78
+        smallest = 0.25 * fineness * length**-0.78
         sizes = [np.geomspace(smallest, largest, count) for count in (14, 27)]
         shares = [size ** (0.15 * np.log(length) - 0.29) for size in sizes]
         gaussian, sharp = (np.sqrt(share / share.sum()) for share in shares)
@@ -87,10 +87,19 @@ def auto(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
     if steps == 1 or steps > LONGEST_FIT:
         return unipc(sigmas, schedule, order=3)
     levels = sigmas / schedule.data_scale
-    prior, lowest = (
-        Prior(levels, schedule),
-        min(schedule.sigma_min / schedule.data_scale, levels[-2]),
-    )
+    lowest = min(schedule.sigma_min / schedule.data_scale, levels[-2])
+    # A predicted noise's error grows with σ in the denoised value. Where the schedule rules that
+    # prediction out, or the network is preconditioned, it levels off.
+    ceiling = 400 if schedule.kind == "vp" and schedule.sigma_max < PURE_NOISE else 10
+    table = _fitted_table(tuple(levels.tolist()), lowest, ceiling, schedule.fineness)
+    return TablePlan.sequential(sigmas, table[:, 0], table[:, 1:], DENOISED)
+
+
+@lru_cache(maxsize=32)
+def _fitted_table(grid: tuple[float, ...], lowest: float, ceiling: float, fineness: float) -> np.ndarray:
+    """Each round's carry and then its weights."""
+    levels, steps = np.array(grid), len(grid) - 1
+    prior = Prior(levels, ceiling, fineness)
     spacings = -np.diff(np.log(levels[:-1]))
     unit = np.eye(OWN_NOISE + steps)
     mean = prior.mean * unit[MEAN]
@@ -115,7 +124,8 @@ def auto(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
         terms = np.stack([state, *outputs])
         weights = table[step, : len(terms)] = _fit(terms, exact, importance, next_sigma / sigma)
         state = np.tensordot(weights, terms, 1)
-    return TablePlan.sequential(sigmas, table[:, 0], table[:, 1:], DENOISED)
+    table.flags.writeable = False
+    return table
 
 
 def _fit(terms: np.ndarray, target: np.ndarray, importance: np.ndarray, shrink: float) -> np.ndarray:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.errors import check_choice
 from diffsamp.schedules import PURE_NOISE, NoiseSchedule, finite_top
+from diffsamp.support.errors import check_choice
 
 GRIDS = ("time", "karras", "log")
 

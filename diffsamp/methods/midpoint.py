@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.errors import check_integer
 from diffsamp.methods.grids import warped_levels
 from diffsamp.methods.randomized import Lookup, SegmentedPlan, first_cells, injected_noise
 from diffsamp.plans import Plan, Rounds
 from diffsamp.schedules import NoiseSchedule, finite_top
+from diffsamp.support.errors import check_integer
 
 DAMPING = 0.25  # nodes much closer than this times a cell's squared width give no slope
 PIVOT = 0.3  # k, over the data's scale

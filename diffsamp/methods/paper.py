@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.errors import check_integer, check_positive
 from diffsamp.methods.randomized import Lookup, SegmentedPlan, draw_levels, injected_noise
 from diffsamp.plans import NOISE, Plan, Rounds
 from diffsamp.schedules import NoiseSchedule, finite_top
-from diffsamp.seeds import resolve_seed, run_key, sample_keys
+from diffsamp.support.errors import check_integer, check_positive
+from diffsamp.support.seeds import resolve_seed, run_key, sample_keys
 
 SEGMENTS, C0, C1 = 10, 2.0, 4.0
 

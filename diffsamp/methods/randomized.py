@@ -10,7 +10,9 @@ from torch import Tensor
 
 from diffsamp.plans import Plan, Rounds
 from diffsamp.schedules import NoiseSchedule
-from diffsamp.seeds import SCHEDULE_STREAM
+from diffsamp.support.devices import upload
+from diffsamp.support.memo import Memo
+from diffsamp.support.seeds import SCHEDULE_STREAM
 from diffsamp_kernels.random import split, uniform
 
 
@@ -34,8 +36,7 @@ class Lookup:
 
     def __call__(self, values: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(values))
-        tensor = tensor.to(self.dtype) if tensor.is_floating_point() else tensor
-        return tensor.to(self.keys.device, non_blocking=True)
+        return upload(tensor, self.keys.device, self.dtype if tensor.is_floating_point() else None)
 
     def edge(self, cells: np.ndarray) -> Tensor:
         """The upper edge of each cell."""
@@ -66,13 +67,14 @@ class SegmentedPlan(Plan):
         self.position = np.arange(self.rounds) - np.repeat(ends - lengths, lengths)  # within the segment
         self.cell = np.repeat(starts[:-1], lengths) + self.position
         self.next_cell = np.append(self.cell[1:], starts[-1])
+        for table in (self.edges, self.position, self.cell, self.next_cell):
+            table.flags.writeable = False
 
     def from_round(self, first: int) -> Self:
         """The rest of a single segment, on the same nodes and with no outputs behind it."""
-        rest = copy.copy(self)
-        rest.rounds -= first
-        rest.position = self.position[: rest.rounds]
-        rest.cell, rest.next_cell = self.cell[first:], self.next_cell[first:]
+        rest, rounds = copy.copy(self), self.rounds - first
+        cells = {"cell": self.cell[first:], "next_cell": self.next_cell[first:]}
+        vars(rest).update(cells, rounds=rounds, position=self.position[:rounds], kept=Memo())
         return rest
 
     @abstractmethod

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from diffsamp.errors import check_integer
 from diffsamp.plans import DENOISED, NOISE, TablePlan
 from diffsamp.schedules import NoiseSchedule
+from diffsamp.support.errors import check_integer
 
 ADAMS_BASHFORTH = np.array([[24, 0, 0, 0], [36, -12, 0, 0], [46, -32, 10, 0], [55, -59, 37, -9]]) / 24
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffsamp.models.base import Model, per_row
+from diffsamp.models.base import Model, levels_for, per_row
 from diffsamp.models.conditioning import Conditioning
 from diffsamp.schedules import EDMSchedule, NoiseSchedule
+from diffsamp.support.devices import upload, without_autocast
 from diffsamp_kernels.mixture import Components, mixture_estimate
 
 
@@ -39,22 +40,18 @@ class Analytic(Model):
     shape: tuple[int, ...]
     replayable = True
     most_default_rows = 2**18
+    bytes_an_element = 128
 
     def __init__(self, schedule: NoiseSchedule, shape: torch.Size, parameters: tuple[Tensor, ...]):
         super().__init__(schedule, "sample")
         self.shape = tuple(shape)
         self._exact = parameters
-        self._copies: dict[tuple[torch.device, torch.dtype], Any] = {}
 
     def _copy_like(self, x: Tensor) -> tuple[Any, ...]:
-        return tuple(part.to(x.dtype).to(x.device, non_blocking=True) for part in self._exact)
+        return tuple(upload(part, x.device, x.dtype) for part in self._exact)
 
     def _parameters_like(self, x: Tensor) -> Any:
-        key = x.device, x.dtype
-        if key not in self._copies:
-            with torch.inference_mode(False):  # a later call may be differentiated
-                self._copies[key] = self._copy_like(x)
-        return self._copies[key]
+        return self.kept.get((x.device, x.dtype), lambda: self._copy_like(x))
 
     @abstractmethod
     def _flat_estimate(self, x: Tensor, sigma: Tensor, score: bool) -> Tensor:
@@ -63,9 +60,8 @@ class Analytic(Model):
     def _evaluate(self, x: Tensor, sigma: Tensor | float, score: bool) -> Tensor:
         if x.shape[1:] != self.shape:
             raise ValueError(f"this model's samples have shape {self.shape}, got {tuple(x.shape[1:])}")
-        levels = torch.as_tensor(sigma, dtype=x.dtype, device=x.device).expand(len(x))
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            return self._flat_estimate(x.reshape(len(x), -1), levels, score).reshape(x.shape)
+        with without_autocast(x.device):
+            return self._flat_estimate(x.flatten(1), levels_for(sigma, x), score).reshape(x.shape)
 
     def denoise(self, x: Tensor, sigma: Tensor | float, conditioning: Conditioning | None = None) -> Tensor:
         return self._evaluate(x, sigma, score=False)
@@ -150,7 +146,8 @@ class GaussianMixture(Analytic):
         flat = self.means.flatten(1)
         mean_square = float(self.weights @ (flat.norm(dim=1).square() / flat.shape[1] + self.variances))
         schedule = schedule or _default_schedule(mean_square, self.variances)
-        super().__init__(schedule, self.means.shape[1:], (self.weights, flat, self.variances))
+        variances = self.variances[:1] if (self.variances == self.variances[0]).all() else self.variances
+        super().__init__(schedule, self.means.shape[1:], (self.weights, flat, variances))
 
     def _copy_like(self, x: Tensor) -> Components:
         weights, means, variances = self._exact

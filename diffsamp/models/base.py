@@ -3,24 +3,34 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from diffsamp.models.conditioning import Conditioning, map_tensors
-from diffsamp.predictions import check_prediction, conversions
+from diffsamp.models.conditioning import Conditioning, map_tensors, placed
 from diffsamp.schedules import NoiseSchedule
+from diffsamp.schedules.predictions import check_prediction, conversions
+from diffsamp.support.devices import default_device, free_bytes, upload
+from diffsamp.support.memo import Memo
 
+Call = Callable[[Tensor, Tensor], Tensor]  # a model whose conditioning is settled: (x, time) → prediction
 
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SMALL_CALL_BYTES = 2**28  # below this, it is not worth asking the device what it has free
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
     """One value a row, shaped to broadcast against `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def levels_for(sigma: Tensor | float, x: Tensor) -> Tensor:
+    """σ for each row of `x`."""
+    if isinstance(sigma, int | float):
+        return x.new_full(x.shape[:1], sigma)
+    return upload(torch.as_tensor(sigma), x.device, x.dtype).expand(x.shape[0])
 
 
 class Model(ABC):
@@ -35,6 +45,9 @@ class Model(ABC):
     rows_per_sample = 1
     replayable = False  # free of Python side effects, and so safe in a CUDA graph
     most_default_rows = 2**16
+    bytes_an_element = (
+        2048  # that a call takes for each element of its input; a float32 UNet needs about 1,700
+    )
 
     def __init__(self, schedule: NoiseSchedule, prediction: str):
         if not isinstance(schedule, NoiseSchedule):
@@ -43,16 +56,42 @@ class Model(ABC):
         self.schedule = schedule
         self.prediction = prediction
         self.conditioning: Conditioning = {}
-        self.graphs: dict[Hashable, Any] = {}  # captured rounds, which live as long as the model
+        self.kept = Memo()  # what is worth keeping between calls; copies under other conditioning share it
 
-    @property
-    def graph_key(self) -> Hashable:
-        """Whatever about the model a captured graph has fixed."""
-        return None
+    def sources(self) -> list[Any]:
+        """The networks, functions and tensors that its outputs come from."""
+        return [value for value in vars(self).values() if callable(value) or isinstance(value, Tensor)]
 
     @abstractmethod
     def __call__(self, x: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         """The prediction, shaped like `x`. `conditioning` holds this call's rows of `self.conditioning`."""
+
+    def caller(self, conditioning: Conditioning, rows: int) -> Call:
+        """This model for many calls of `rows` rows, with whatever they share done once."""
+        return partial(self, conditioning=conditioning)
+
+    def argument_names(self) -> list[str]:
+        """The keywords that its network is known to take."""
+        return []
+
+    def conditioning_with(self, arguments: Conditioning) -> Conditioning:
+        """Its conditioning, with these keyword arguments of its network added or replaced."""
+        if arguments:
+            raise TypeError(f"this model takes no conditioning, but got {', '.join(arguments)}")
+        return self.conditioning
+
+    def on(self, device: torch.device | str | None) -> Self:
+        """This model, to be run on `device` if it has none of its own."""
+        model = copy.copy(self)
+        if self.device is None and device is not None:
+            model.device = torch.device(device)
+        return model
+
+    def apart(self) -> Self:
+        """This model, sharing no graphs or measurements with it."""
+        model = copy.copy(self)
+        model.kept = Memo()
+        return model
 
     def for_rows(self, rows: Tensor) -> Self:
         """This model for the samples `rows`, going round its rows of conditioning as often as needed."""
@@ -66,7 +105,7 @@ class Model(ABC):
         """Samples in the units of the model's data."""
         if self.units is None:
             return samples
-        offset, scale = (part.to(samples) for part in self.units)
+        offset, scale = (upload(part, samples.device, samples.dtype) for part in self.units)
         return offset + scale * samples
 
     def undecoded(self) -> Self:
@@ -75,9 +114,20 @@ class Model(ABC):
         model.units = None
         return model
 
-    def default_rows(self, shape: tuple[int, ...]) -> int:
-        """Rows a call when the user sets no limit: 256, and more for small samples."""
-        return min(max(256, 2**19 // math.prod(shape)), self.most_default_rows)
+    def default_rows(
+        self, shape: tuple[int, ...], device: torch.device | None = None, wanted: float = math.inf
+    ) -> int:
+        """Rows a call when the user sets no limit: 256, more for small samples, fewer if memory is short.
+
+        `wanted` is how many the job could use.
+        """
+        size = math.prod(shape)
+        rows, each = min(max(256, 2**19 // size), self.most_default_rows), size * self.bytes_an_element
+        if min(rows, wanted) * each <= SMALL_CALL_BYTES:
+            return rows
+        affordable = max(1, free_bytes(device or self.device or default_device()) // (2 * each))
+        # A power of two, so that small changes in the free memory do not change the shapes.
+        return max(self.rows_per_sample, min(rows, 1 << (affordable.bit_length() - 1)))
 
     def denoise(self, x: Tensor, sigma: Tensor | float, conditioning: Conditioning | None = None) -> Tensor:
         """E[data | data + σ·noise = x]."""
@@ -90,10 +140,21 @@ class Model(ABC):
     def _estimate(
         self, x: Tensor, sigma: Tensor | float, conditioning: Conditioning | None
     ) -> tuple[Tensor, Tensor]:
-        level = per_row(torch.as_tensor(sigma, dtype=x.dtype, device=x.device).expand(len(x)), x)
+        level = per_row(levels_for(sigma, x), x)
         alpha = self.schedule.alpha(level)
         scaled = alpha * x
         time = self.schedule.seen_time(level.flatten())
-        output = self(scaled, time, self.conditioning if conditioning is None else conditioning).to(x.dtype)
+        output = self(
+            scaled, time, placed(self.conditioning if conditioning is None else conditioning, x.device)
+        ).to(x.dtype)
         data, noise = (a * scaled + b * output for a, b in conversions(self.prediction, level, alpha))
         return data, -noise / level
+
+
+def check_model(model: Model) -> Model:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"expected a diffsamp model, got {type(model).__name__}; use diffsamp.load for a checkpoint "
+            "or diffsamp.wrap for a network"
+        )
+    return model

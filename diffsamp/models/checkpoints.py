@@ -1,6 +1,5 @@
 """Load the denoising network of a diffusers checkpoint. Only safetensors and JSON are read."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -8,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffsamp.models.base import default_device
 from diffsamp.models.network import Network
-from diffsamp.predictions import prediction_from_config
 from diffsamp.schedules import NoiseSchedule
+from diffsamp.schedules.predictions import prediction_from_config
+from diffsamp.support.files import read_config
 
 # Convolutions on a CPU are quickest while their activations stay in cache: 16 images of 32×32.
 CPU_PIXELS_A_PASS = 2**14
-TRAINED_MANIFEST = "diffsamp.json"  # marks the folder of a `diffsamp train` run
 
 
 class ImageUNet(nn.Module):
@@ -26,13 +24,17 @@ class ImageUNet(nn.Module):
         self.unet = unet.eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor, time: Tensor, class_labels: Tensor | None = None) -> Tensor:
-        rows = max(1, CPU_PIXELS_A_PASS // x[0, 0].numel()) if x.device.type == "cpu" else len(x)
         x = x.contiguous(memory_format=torch.channels_last)
-        outputs = [
-            self.unet(x[part], time[part], None if class_labels is None else class_labels[part]).sample
-            for part in (slice(first, first + rows) for first in range(0, len(x), rows))
-        ]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        rows = max(1, CPU_PIXELS_A_PASS // (x.shape[2] * x.shape[3]))
+        if not x.is_cpu or torch.compiler.is_exporting() or x.shape[0] <= rows:
+            return self.unet(x, time, class_labels).sample
+        parts = (slice(first, first + rows) for first in range(0, len(x), rows))
+        return torch.cat(
+            [
+                self.unet(x[part], time[part], None if class_labels is None else class_labels[part]).sample
+                for part in parts
+            ]
+        )
 
 
 def from_unet(unet: Any, scheduler_config: dict[str, Any]) -> Network:
@@ -65,16 +67,6 @@ def checkpoint_folder(name: str | os.PathLike[str], patterns: list[str]) -> Path
         ) from error
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return config
-
-
 def _find(folder: Path, component: str, filename: str) -> Path:
     """Pipelines keep each component in a subfolder; the oldest checkpoints keep all in one."""
     for path in (folder / component / filename, folder / filename):
@@ -83,21 +75,10 @@ def _find(folder: Path, component: str, filename: str) -> Path:
     raise ValueError(f"{folder} is not a diffusers UNet checkpoint: it has no {component}/{filename}")
 
 
-def load(
-    name: str | os.PathLike[str],
-    *,
-    device: torch.device | str | None = None,
-    dtype: torch.dtype = torch.float32,
+def load_unet(
+    name: str | os.PathLike[str], folder: Path, device: torch.device, dtype: torch.dtype
 ) -> Network:
-    """Load a pixel-space diffusers checkpoint or a result of `diffsamp train`, on CUDA where present.
-
-    `name` is a hub name or a folder.
-    """
-    folder = checkpoint_folder(name, ["*.json"])
-    if (folder / TRAINED_MANIFEST).is_file():
-        from diffsamp.training.model import load_trained
-
-        return load_trained(name, device or default_device(), dtype)
+    """The checkpoint `name`, whose JSON files are in `folder`."""
     network_config = _find(folder, "unet", "config.json")
     architecture = read_config(network_config).get("_class_name")
     if architecture != "UNet2DModel" or any((folder / part).is_dir() for part in ("vae", "vqvae")):
@@ -114,6 +95,6 @@ def load(
     from diffusers import UNet2DModel
 
     unet = UNet2DModel.from_pretrained(network_config.parent, use_safetensors=True, torch_dtype=dtype)
-    model = from_unet(unet.to(device or default_device()), scheduler_config)
+    model = from_unet(unet.to(device), scheduler_config)
     model.name = None if Path(name).is_dir() else os.fspath(name)
     return model

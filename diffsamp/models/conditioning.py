@@ -5,17 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map
+
+from diffsamp.support.devices import upload
 
 Conditioning = Mapping[str, Any]
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], tree: Any, least_dimensions: int = 1) -> Any:
     """Apply `function` to each tensor that has rows, and keep everything else."""
-    if isinstance(tree, Mapping):
-        return {name: map_tensors(function, value) for name, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        return type(tree)(map_tensors(function, value) for value in tree)
-    return function(tree) if isinstance(tree, Tensor) and tree.ndim else tree
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf) if leaf.ndim >= least_dimensions else leaf
+        # A tokenizer's output is a mapping that pytree does not know.
+        return map_tensors(function, dict(leaf), least_dimensions) if isinstance(leaf, Mapping) else leaf
+
+    return tree_map(visit, tree)
 
 
 def tensors(tree: Any) -> list[Tensor]:
@@ -24,44 +30,75 @@ def tensors(tree: Any) -> list[Tensor]:
     return found
 
 
+def placed(conditioning: Conditioning, device: torch.device) -> Any:
+    moved: dict[int, Tensor] = {}  # a tensor that guidance's two halves share must stay one tensor
+
+    def move(tensor: Tensor) -> Tensor:
+        return tensor if tensor.device == device else moved.setdefault(id(tensor), upload(tensor, device))
+
+    return map_tensors(move, conditioning, least_dimensions=0)
+
+
 def check_rows(conditioning: Conditioning, count: int) -> None:
     for name, value in conditioning.items():
         if isinstance(value, Mapping):
             check_rows(value, count)
-        for tensor in tensors(value):
-            if len(tensor) not in (1, count):
+            continue
+        for tensor in [value] if isinstance(value, Tensor) and value.ndim else tensors(value):
+            if tensor.shape[0] != count and tensor.shape[0] != 1:
                 raise ValueError(
-                    f"conditioning {name!r} has {len(tensor)} rows, but there are {count} samples; "
+                    f"conditioning {name!r} has {tensor.shape[0]} rows, but there are {count} samples; "
                     "give one row a sample, or one row for all"
                 )
 
 
-def select(conditioning: Conditioning, rows: Tensor | slice, device: torch.device | None = None) -> Any:
+def select(conditioning: Conditioning, rows: Tensor | slice) -> Any:
     """The conditioning of the samples `rows`."""
+    return map_tensors(lambda tensor: tensor if len(tensor) == 1 else tensor[rows], conditioning)
+
+
+def tiled(conditioning: Conditioning, nodes: int) -> Conditioning:
+    """For a call that holds each sample at `nodes` noise levels."""
+    if nodes == 1:
+        return conditioning
     return map_tensors(
-        lambda tensor: (tensor if len(tensor) == 1 else tensor[rows]).to(device, non_blocking=tensor.is_cpu),
-        conditioning,
+        lambda tensor: tensor if tensor.shape[0] == 1 else torch.cat([tensor] * nodes), conditioning
     )
 
 
 def expand(conditioning: Conditioning, count: int) -> Any:
-    return map_tensors(lambda tensor: tensor.expand(count, *tensor.shape[1:]), conditioning)
+    return map_tensors(
+        lambda tensor: tensor if tensor.shape[0] == count else tensor.expand(count, *tensor.shape[1:]),
+        conditioning,
+    )
 
 
-def join(first: Any, second: Any, name: str = "conditioning") -> Any:
-    """The rows of `first`, then those of `second`, for one batched call."""
-    if isinstance(first, Mapping) and isinstance(second, Mapping) and second.keys() <= first.keys():
-        return {key: join(value, second.get(key, value), key) for key, value in first.items()}
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple) and len(first) == len(second):
-        return type(first)(join(a, b, name) for a, b in zip(first, second, strict=True))
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        if first.ndim and first.shape == second.shape:
-            return torch.cat([first, second])
-    elif not isinstance(first, Tensor) and not isinstance(second, Tensor) and first == second:
-        return first
-    if first is second:
-        return first
-    raise ValueError(
+def join(first: Conditioning, second: Conditioning) -> Any:
+    """The rows of `first`, then those of `second`, for one batched call. Missing names are shared."""
+    if extra := second.keys() - first.keys():
+        raise _unjoinable(min(extra))
+    return {name: _joined(name, value, second.get(name, value)) for name, value in first.items()}
+
+
+def _joined(name: str, first: Any, second: Any) -> Any:
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return join(first, second)
+    (ours, structure), (theirs, other_structure) = tree_flatten(first), tree_flatten(second)
+    if structure != other_structure:
+        raise _unjoinable(name)
+    leaves = []
+    for a, b in zip(ours, theirs, strict=True):
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and a.ndim and a.shape == b.shape:
+            leaves.append(torch.cat([a, b]))
+        elif a is b or (not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b):
+            leaves.append(a)
+        else:
+            raise _unjoinable(name)
+    return structure.unflatten(leaves)
+
+
+def _unjoinable(name: str) -> ValueError:
+    return ValueError(
         f"conditional and unconditional {name!r} cannot share one call: they must have the same names, "
         "and whatever differs must be tensors of one shape with a row a sample"
     )

@@ -1,17 +1,20 @@
 """A user's network or function as a model, with conditioning and classifier-free guidance."""
 
 import copy
+import inspect
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from diffsamp.errors import ModelOutputError, check_integer
-from diffsamp.models.base import Model
+from diffsamp.models.base import Call, Model
 from diffsamp.models.conditioning import Conditioning, expand, join
+from diffsamp.models.placement import compute_dtype, execution_device
 from diffsamp.schedules import NoiseSchedule
+from diffsamp.support.errors import ModelOutputError, check_integer
 
 
 def prediction_part(output: Any, x: Tensor) -> Tensor:
@@ -23,7 +26,7 @@ def prediction_part(output: Any, x: Tensor) -> Tensor:
         raise ModelOutputError(f"the model must return a tensor, got {type(output).__name__}")
     if output.shape == x.shape:
         return output
-    if x.ndim > 1 and output.shape == (len(x), 2 * x.shape[1], *x.shape[2:]):
+    if x.ndim > 1 and output.shape == (x.shape[0], 2 * x.shape[1], *x.shape[2:]):
         return output[:, : x.shape[1]]
     raise ModelOutputError(
         f"the model returned shape {tuple(output.shape)} for an input of shape {tuple(x.shape)}"
@@ -32,6 +35,9 @@ def prediction_part(output: Any, x: Tensor) -> Tensor:
 
 class Network(Model):
     """What `wrap` and `load` return."""
+
+    _device: torch.device | None = None
+    _input_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -67,38 +73,53 @@ class Network(Model):
             model.conditioning["unconditional"] = unconditional
         return model
 
-    @property
-    def _parameter(self) -> Tensor | None:
-        return next(self.fn.parameters(), None) if isinstance(self.fn, nn.Module) else None
+    def argument_names(self) -> list[str]:
+        names = list(self.conditioning["conditional"])
+        with suppress(TypeError, ValueError):  # scripted and built-in functions may have no signature
+            parameters = inspect.signature(getattr(self.fn, "forward", self.fn)).parameters.values()
+            names += [each.name for each in list(parameters)[2:] if each.kind is not each.VAR_KEYWORD]
+        return list(dict.fromkeys(names))
+
+    def conditioning_with(self, arguments: Conditioning) -> Conditioning:
+        return {**self.conditioning, "conditional": {**self.conditioning["conditional"], **arguments}}
 
     @property
-    def device(self) -> torch.device | None:  # type: ignore[override]
-        parameter = self._parameter
-        return None if parameter is None else parameter.device
+    def device(self) -> torch.device | None:
+        return self._device or (execution_device(self.fn) if isinstance(self.fn, nn.Module) else None)
+
+    @device.setter
+    def device(self, device: torch.device | None) -> None:
+        self._device = device
 
     @property
-    def input_dtype(self) -> torch.dtype | None:  # type: ignore[override]
-        parameter = self._parameter
-        return parameter.dtype if parameter is not None and parameter.is_floating_point() else None
+    def input_dtype(self) -> torch.dtype | None:
+        return self._input_dtype or (compute_dtype(self.fn) if isinstance(self.fn, nn.Module) else None)
 
-    @property
-    def graph_key(self) -> Hashable:
-        # A graph reads the weights where they were at capture.
-        weights = self.fn.parameters() if isinstance(self.fn, nn.Module) else ()
-        return self.guidance, tuple(weight.data_ptr() for weight in weights)
+    @input_dtype.setter
+    def input_dtype(self, dtype: torch.dtype | None) -> None:
+        self._input_dtype = dtype
 
     def __call__(self, x: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
-        rows = expand(conditioning, len(x))
-        x = x.to(self.input_dtype or x.dtype)
-        time = time.round().long() if self.integer_timesteps else time
-        if self.guidance == 1:
-            return prediction_part(self.fn(x, time, **rows["conditional"]), x)
-        both = torch.cat([x, x])
-        output = self.fn(both, time.repeat(2), **join(rows["conditional"], rows["unconditional"]))
-        # Guidance magnifies rounding, so half-precision outputs are widened first.
-        wide = prediction_part(output, both).to(torch.promote_types(x.dtype, torch.float32))
-        conditional, unconditional = wide.chunk(2)
-        return torch.lerp(unconditional, conditional, self.guidance)
+        return self.caller(conditioning, x.shape[0])(x, time)
+
+    def caller(self, conditioning: Conditioning, rows: int) -> Call:
+        fn, dtype, whole, guidance = self.fn, self.input_dtype, self.integer_timesteps, self.guidance
+        arguments = expand(conditioning["conditional"], rows) if conditioning["conditional"] else {}
+        if guidance != 1:
+            arguments = join(arguments, expand(conditioning["unconditional"], rows))
+
+        def call(x: Tensor, time: Tensor) -> Tensor:
+            x = x if dtype is None or x.dtype == dtype else x.to(dtype)
+            time = time.round().long() if whole else time
+            if guidance == 1:
+                return prediction_part(fn(x, time, **arguments), x)
+            both = torch.cat([x, x])
+            output = prediction_part(fn(both, torch.cat([time, time]), **arguments), both)
+            # Guidance magnifies rounding, so half-precision outputs are widened first.
+            wide = output.to(torch.promote_types(x.dtype, torch.float32)).unflatten(0, (2, -1))
+            return torch.lerp(wide[1], wide[0], guidance)
+
+        return call
 
 
 def wrap(

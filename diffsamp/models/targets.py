@@ -9,7 +9,7 @@ from diffsamp.models.analytic import Gaussian, GaussianMixture
 from diffsamp.models.base import Model, per_row
 from diffsamp.models.network import wrap
 from diffsamp.schedules import NoiseSchedule
-from diffsamp.seeds import randn
+from diffsamp.support.seeds import randn
 
 
 def latent_schedule() -> NoiseSchedule:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffsamp.support.devices import upload
+
 PerRow = float | Sequence[float] | np.ndarray | Tensor
 Seeds = int | Sequence[int] | np.ndarray | Tensor
 
@@ -27,4 +29,4 @@ def checked(name: str, values: PerRow, rows: int) -> np.ndarray:
 def column(values: PerRow, like: Tensor) -> Tensor:
     """`values`, shaped to scale the rows of `like`, copied to its device without waiting for it."""
     host = torch.as_tensor(values, dtype=like.dtype)
-    return host.reshape(host.shape + (1,) * (like.ndim - 1) * host.ndim).to(like.device, non_blocking=True)
+    return upload(host.reshape(host.shape + (1,) * (like.ndim - 1) * host.ndim), like.device)

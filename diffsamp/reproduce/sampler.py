@@ -9,8 +9,6 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffsamp.bench.tables import markdown_table
-from diffsamp.errors import ConvergenceWarning
 from diffsamp.exact import exact_kl, exact_variances, gaussian_kl
 from diffsamp.methods import make_plan
 from diffsamp.models.analytic import Gaussian
@@ -19,6 +17,8 @@ from diffsamp.models.targets import paper_gaussian
 from diffsamp.plans import Plan
 from diffsamp.reproduce.experiment import Experiment, Finding, Positive, Size, Sweep, Verdict, slope, span
 from diffsamp.sampling import sample
+from diffsamp.support.errors import ConvergenceWarning
+from diffsamp.support.tables import markdown_table
 from diffsamp.theory.charts import Panel
 
 SEGMENTS = 10  # the paper's K

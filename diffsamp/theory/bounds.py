@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from diffsamp.errors import check_choice, check_positive
+from diffsamp.support.errors import check_choice, check_positive
 
 THEOREM_1 = "Jiao & Li 2025"
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from diffsamp.files import replacing, write_text
+from diffsamp.support.files import replacing, write_text
 
 
 @dataclass

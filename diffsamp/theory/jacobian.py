@@ -6,10 +6,12 @@ Jiao & Li's τ∇s, on the variance-preserving scale, is the same matrix as σ²
 import torch
 from torch import Tensor
 
-from diffsamp.errors import ModelOutputError, check_integer, check_positive
 from diffsamp.models.analytic import Analytic
 from diffsamp.models.base import Model
-from diffsamp.seeds import randn
+from diffsamp.models.conditioning import placed
+from diffsamp.support.devices import true_float32
+from diffsamp.support.errors import ModelOutputError, check_integer, check_positive
+from diffsamp.support.seeds import randn
 
 ITERATIONS = 8
 ELEMENTS_A_CALL = 2**15  # a backward pass keeps every activation, so calls are smaller than in sampling
@@ -39,7 +41,7 @@ def jacobian_norm(
         max(1, ELEMENTS_A_CALL // x[0].numel()) if max_rows is None else check_integer("max_rows", max_rows)
     )
     # TF32 convolutions would round a finite difference away.
-    with torch.inference_mode(False), torch.no_grad(), torch.backends.cudnn.flags(True, allow_tf32=False):
+    with torch.inference_mode(False), torch.no_grad(), true_float32():
         x, level, starts = x.clone(), level.clone(), randn(x.shape, seed, device=x.device).to(x.dtype)
         gradients = _has_gradients(model, x, level) if gradients is None else gradients
         return torch.cat(
@@ -66,7 +68,9 @@ def _has_gradients(model: Model, x: Tensor, sigma: Tensor) -> bool:
     model, schedule = model.for_rows(torch.arange(1)), model.schedule
     point = (schedule.alpha(sigma) * x[:1]).requires_grad_()
     try:
-        torch.autograd.grad(model(point, schedule.seen_time(sigma[None]), model.conditioning).sum(), point)
+        torch.autograd.grad(
+            model(point, schedule.seen_time(sigma[None]), placed(model.conditioning, x.device)).sum(), point
+        )
     except RuntimeError:
         return False
     return True

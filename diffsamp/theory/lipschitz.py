@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from diffsamp.errors import check_integer, check_positive
 from diffsamp.models.base import Model
 from diffsamp.sampling import sample
 from diffsamp.schedules import finite_top
-from diffsamp.seeds import randn
+from diffsamp.support.errors import check_integer, check_positive
+from diffsamp.support.seeds import randn
 from diffsamp.theory.jacobian import as_points, jacobian_norm
 
 REFINEMENTS = 2  # a mixture's peak is narrow, so the gaps on both sides of the highest value are halved

@@ -14,13 +14,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from diffsamp.files import locked, replacing
-from diffsamp.models.checkpoints import TRAINED_MANIFEST, read_config
-from diffsamp.records import Record
+from diffsamp.support.files import locked, read_config, replacing
+from diffsamp.support.records import Record
 from diffsamp.training.data import Description
 from diffsamp.training.settings import Settings
 
 VERSION = 1
+TRAINED_MANIFEST = "diffsamp.json"  # marks the folder of a `diffsamp train` run
 Part = Literal["model", "resume"]  # the averaged weights; the raw ones with the optimizer's state
 TENSOR_FILE = re.compile(r"(diffsamp-(model|resume)-\d+|\.\w+\.partial)\.safetensors")
 
@@ -57,7 +57,7 @@ def write(folder: Path, manifest: Manifest, parts: Mapping[Part, Mapping[str, Te
     for part, tensors in parts.items():
         with _replacing_durably(folder / manifest.file(part)) as temporary:
             # `save_file` would make the file readable by its owner alone.
-            temporary.write_bytes(save({name: tensor.contiguous() for name, tensor in tensors.items()}))
+            temporary.write_bytes(save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}))
     with _replacing_durably(folder / TRAINED_MANIFEST) as temporary:
         temporary.write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
     for path in folder.iterdir():

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from diffsamp.records import Record
+from diffsamp.support.records import Record
 from diffsamp.training.folders import read_pictures
 from diffsamp.training.tables import read_table
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from diffsamp.errors import check_integer
+from diffsamp.support.errors import check_integer
 
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 LITTER = ("__MACOSX", "Thumbs.db", "desktop.ini")

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from diffsamp.errors import check_positive
-from diffsamp.models.base import default_device
+from diffsamp.support.devices import default_device
+from diffsamp.support.errors import check_positive
 from diffsamp.training.checkpoints import claimed
 from diffsamp.training.data import Dataset
 from diffsamp.training.model import TrainedModel

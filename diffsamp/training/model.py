@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import nn
 
-from diffsamp.models.checkpoints import TRAINED_MANIFEST, checkpoint_folder
+from diffsamp.models.checkpoints import checkpoint_folder
 from diffsamp.models.network import Network
-from diffsamp.training.checkpoints import Manifest, read_manifest, read_tensors
+from diffsamp.training.checkpoints import TRAINED_MANIFEST, Manifest, read_manifest, read_tensors
 from diffsamp.training.data import listed
 from diffsamp.training.networks import make_network
 from diffsamp.training.objectives import OBJECTIVES

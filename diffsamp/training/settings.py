@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from diffsamp.records import Record
+from diffsamp.support.records import Record
 
 # The others decide what the stored weights and optimizer state mean.
 ADJUSTABLE = ("steps", "batch", "lr", "ema", "precision")

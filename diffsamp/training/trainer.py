@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from diffsamp.optim import MSGD, attach, msgd_mean
-from diffsamp.seeds import sample_keys
+from diffsamp.support.devices import upload
+from diffsamp.support.seeds import sample_keys
 from diffsamp.training import checkpoints
 from diffsamp.training.checkpoints import Manifest
 from diffsamp.training.data import Dataset
@@ -58,7 +59,7 @@ class Trainer:
         if labels is not None:
             labels = labels[rows].masked_fill(coin < self.settings.label_dropout, self.classes)
         batch = x, time, labels, target
-        return [part if part is None else part.to(self.device, non_blocking=True) for part in batch]
+        return [part if part is None else upload(part, self.device) for part in batch]
 
     def advance(self) -> Tensor:
         """Take a step, and return its loss."""

@@ -1,7 +1,6 @@
 """The denoiser or score of a mixture of isotropic Gaussians, by an online softmax over its components.
 
-The general form is matrix products on tiles of bounded size. On a CPU, fused attention takes the noise
-levels at which it is accurate. `mixture_triton` keeps its tiles in registers.
+The general form is matrix products on tiles of bounded size. `mixture_triton` keeps its tiles in registers.
 """
 
 import math
@@ -16,7 +15,6 @@ from diffsamp_kernels import uses_triton
 MOST_FUSED_ELEMENTS = 128  # of a sample; a larger one leaves no room for a tile in registers
 CPU_TILE, DEVICE_TILE = 2**17, 2**24  # samples × components; the first stays in a core's cache
 FEW_ELEMENTS = 16  # below this, loops along a sample are too short to vectorise
-LARGEST_FLOAT32_LOGIT = 1e3  # which it resolves to 1e-4
 NEGLIGIBLE = -60.0  # a log ratio of posteriors
 
 
@@ -27,25 +25,20 @@ class Components(NamedTuple):
     # |x − mean|² as a matrix product cancels at small σ. In float64 it keeps all that a float32 x holds.
     wide_means: Tensor
     wide_squares: Tensor  # (H,)
-    keys: Tensor | None  # the means and a column −|mean|²/2, where attention is the quickest
 
     @classmethod
     def of(cls, weights: Tensor, means: Tensor, variances: Tensor, like: Tensor) -> Self:
         """From float64 tensors, for inputs with the device and dtype of `like`."""
-        variances = variances[:1] if (variances == variances[0]).all() else variances
-        squares, keys = torch.linalg.vector_norm(means, dim=1).square(), None
-        count, size = means.shape
-        if like.is_cpu and like.dtype == torch.float32 and len(variances) == 1 and size >= FEW_ELEMENTS:
-            keys = like.new_empty(count, size + 1)
-            keys[:, :-1], keys[:, -1] = means, -0.5 * squares
 
         def placed(part: Tensor, dtype: torch.dtype = like.dtype) -> Tensor:
-            return part.to(dtype).contiguous().to(like.device, non_blocking=True)
+            return part.to(dtype).contiguous().to(like.device)
 
-        has_float64 = like.device.type in ("cpu", "cuda")
+        squares, has_float64 = (
+            torch.linalg.vector_norm(means, dim=1).square(),
+            like.device.type in ("cpu", "cuda"),
+        )
         wide = [placed(part, torch.float64) if has_float64 else placed(part[:0]) for part in (means, squares)]
-        narrow = placed(means) if keys is None else keys[:, :-1]
-        return cls(placed(weights.log()), narrow, placed(variances), wide[0], wide[1], keys)
+        return cls(placed(weights.log()), placed(means), placed(variances), wide[0], wide[1])
 
 
 def mixture_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
@@ -56,38 +49,20 @@ def mixture_estimate(x: Tensor, sigma: Tensor, components: Components, score: bo
         from diffsamp_kernels.mixture_triton import fused_estimate
 
         return fused_estimate(x, sigma, components, score)
-    if components.keys is None:
-        return tiled_estimate(x, sigma, components, score)
-    # Chosen row by row, so that a result does not depend on the rest of its batch.
-    spread = components.variances + sigma.square()
-    blurred = LARGEST_FLOAT32_LOGIT * spread >= components.wide_squares.max()
-    result = x.new_empty(x.shape)
-    for rows, form in (blurred, attention_estimate), (~blurred, tiled_estimate):
-        if rows.all():
-            return form(x, sigma, components, score)
-        if rows.any():
-            result[rows] = form(x[rows], sigma[rows], components, score)
-    return result
+    return tiled_estimate(x, sigma, components, score)
 
 
 def _differentiated(tensor: Tensor) -> bool:
-    return tensor.requires_grad or unpack_dual(tensor).tangent is not None
-
-
-def attention_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
-    assert components.keys is not None
-    keys, spread = components.keys[None, None], components.variances + sigma[:, None].square()
-    queries = torch.cat([x, torch.ones_like(spread)], 1).div_(spread)[None, None]
-    bias = components.log_weights[None]
-    centre = torch.nn.functional.scaled_dot_product_attention(queries, keys, keys, bias, scale=1.0)[
-        0, 0, :, :-1
-    ]
-    return (centre - x).div_(spread) if score else torch.lerp(centre, x, components.variances / spread)
+    transformed = torch._C._are_functorch_transforms_active()
+    return transformed or tensor.requires_grad or unpack_dual(tensor).tangent is not None
 
 
 def tiled_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
     tile = CPU_TILE if x.is_cpu else DEVICE_TILE
-    rows = min(len(x), max(tile // max(components.means.shape), int(tile**0.5)))
+    rows = max(tile // max(components.means.shape), int(tile**0.5))
+    if torch.compiler.is_exporting():  # the batch may have any size
+        return _estimate_rows(x, sigma, components, score, tile // rows).contiguous()
+    rows = min(len(x), rows)
     if rows == len(x):
         return _estimate_rows(x, sigma, components, score, tile // rows).contiguous()
     parts = [
@@ -99,7 +74,7 @@ def tiled_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool
 
 def _estimate_rows(x: Tensor, sigma: Tensor, components: Components, score: bool, width: int) -> Tensor:
     # Samples lie along the last dimension, so that loops stay long with few components.
-    log_weights, means, variances, wide_means, wide_squares, _ = components
+    log_weights, means, variances, wide_means, wide_squares = components
     shared, few = len(variances) == 1, x.shape[1] < FEW_ELEMENTS
     columns = x.T.contiguous() if few else x.T
     wide = columns.to(wide_means.dtype)

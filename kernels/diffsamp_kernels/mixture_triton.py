@@ -12,6 +12,8 @@ from diffsamp_kernels.mixture import Components
 
 TILE = 2048  # samples × components × elements
 FEWEST_SAMPLES = 4  # that share each load of the means
+PROGRAMS = 2048  # enough to fill a large GPU
+FEWEST_TILES = 32  # in one program's share of the components; fewer would not pay for the merge
 
 
 @triton.jit
@@ -22,9 +24,12 @@ def mixture_kernel(
     means: tl.tensor,
     variances: tl.tensor,
     result: tl.tensor,
+    peaks: tl.tensor,
+    log_masses: tl.tensor,
     count: tl.tensor,
     size: tl.tensor,
-    TOTAL: tl.constexpr,
+    components: tl.tensor,
+    share: tl.tensor,
     SHARED: tl.constexpr,
     SCORE: tl.constexpr,
     SAMPLES: tl.constexpr,
@@ -41,10 +46,11 @@ def mixture_kernel(
     peak = tl.full((SAMPLES,), -3e38, tl.float32)  # finite, since a whole tile may have no weight
     mass = tl.zeros((SAMPLES,), tl.float32)
     total = tl.zeros((SAMPLES, ELEMENTS), tl.float32)
-    for first in range(0, TOTAL, COMPONENTS):
-        which = first + tl.arange(0, COMPONENTS)
-        exists = which < TOTAL
-        places = which[:, None].to(tl.int64) * size + elements
+    part = tl.program_id(1).to(tl.int64)
+    for first in range(0, share, COMPONENTS):
+        which = part * share + first + tl.arange(0, COMPONENTS)
+        exists = which < components
+        places = which[:, None] * size + elements
         centres = tl.load(means + places, exists[:, None] & (elements < size), other=0.0)[None, :, :]
         variance = tl.load(variances + (which * 0 if SHARED else which), exists, other=1.0)[None, :]
         spread = variance + level * level
@@ -62,7 +68,11 @@ def mixture_kernel(
         peak = higher
         mass = mass * fade + tl.sum(posterior, 1)
         total = total * fade[:, None] + tl.sum(terms, 1)
-    tl.store(result + offsets, total / mass[:, None], inside)
+    mass = tl.maximum(mass, 1e-30)
+    tl.store(result + part * count * size + offsets, total / mass[:, None], inside)
+    if log_masses is not None:
+        tl.store(peaks + part * count + samples, peak, samples < count)
+        tl.store(log_masses + part * count + samples, tl.log(mass), samples < count)
 
 
 def tile_shape(total: int, size: int) -> dict[str, int]:
@@ -77,20 +87,28 @@ def tile_shape(total: int, size: int) -> dict[str, int]:
 
 def fused_estimate(x: Tensor, sigma: Tensor, components: Components, score: bool) -> Tensor:
     (count, size), total = x.shape, len(components.means)
-    result, tile = x.new_empty(x.shape), tile_shape(total, size)
+    tile = tile_shape(total, size)
+    blocks, tiles = -(-count // tile["SAMPLES"]), -(-total // tile["COMPONENTS"])
+    # Too few samples would leave the device idle, so programs then share out the components too.
+    share = tile["COMPONENTS"] * min(tiles, max(FEWEST_TILES, -(-tiles * blocks // PROGRAMS)))
+    parts = -(-total // share)
+    result = x.new_empty(parts, count, size)
+    peaks, log_masses = x.new_empty(2, parts, count) if parts > 1 else (None, None)
     with torch.cuda.device_of(x):
-        mixture_kernel[(triton.cdiv(count, tile["SAMPLES"]),)](
-            x.contiguous(),
-            sigma.contiguous(),
-            components.log_weights,
-            components.means.contiguous(),
-            components.variances,
-            result,
-            count,
-            size,
-            TOTAL=total,
+        mixture_kernel[blocks, parts](
+            *(
+                x.contiguous(),
+                sigma.contiguous(),
+                components.log_weights,
+                components.means,
+                components.variances,
+            ),
+            *(result, peaks, log_masses, count, size, total, share),
             SHARED=len(components.variances) == 1,
             SCORE=score,
             **tile,
         )
-    return result
+    if peaks is None:
+        return result[0]
+    # Peaks can be so large that adding a logarithm to them would round it away.
+    return (result * (peaks - peaks.amax(0) + log_masses).softmax(0)[..., None]).sum(0)

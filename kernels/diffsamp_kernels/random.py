@@ -6,9 +6,13 @@ quick on any device, and a Triton kernel can make the same numbers in registers.
 
 import math
 from itertools import product
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+
+Words = TypeVar("Words", np.ndarray, Tensor)
 
 
 def signed(word: int) -> int:
@@ -22,16 +26,20 @@ SECOND_MULTIPLIER = signed(0x94D049BB133111EB)
 CPU_WORDS = 2**15  # made at a time, so that the many passes over them stay in cache
 
 
-def _fold_(words: Tensor, shift: int) -> Tensor:
-    # PyTorch shifts the sign in; the mask makes it a logical shift.
-    return words.bitwise_xor_((words >> shift).bitwise_and_((1 << (64 - shift)) - 1))
+def mix(words: Words) -> Words:
+    """Scramble int64 words in place. Shifts bring the sign in, and the masks take it out."""
+    for shift, multiplier in ((30, FIRST_MULTIPLIER), (27, SECOND_MULTIPLIER)):
+        words ^= (words >> shift) & (2 ** (64 - shift) - 1)
+        words *= multiplier
+    words ^= (words >> 31) & (2**33 - 1)
+    return words
 
 
 def split(keys: Tensor, counters: Tensor | int) -> Tensor:
     """Word number `counters` of each key's sequence, itself usable as a key. Arguments broadcast."""
-    offsets = signed((counters + 1) * GAMMA) if isinstance(counters, int) else (counters + 1) * GAMMA
-    words = _fold_(keys + offsets, 30).mul_(FIRST_MULTIPLIER)
-    return _fold_(_fold_(words, 27).mul_(SECOND_MULTIPLIER), 31)
+    return mix(
+        keys + (signed((counters + 1) * GAMMA) if isinstance(counters, int) else (counters + 1) * GAMMA)
+    )
 
 
 def uniform(keys: Tensor, counters: Tensor | int) -> Tensor:
@@ -42,16 +50,18 @@ def uniform(keys: Tensor, counters: Tensor | int) -> Tensor:
 def normal(keys: Tensor, size: int) -> Tensor:
     """`size` float32 unit Gaussians for each key. Each word gives a Box–Muller pair."""
     column, counters = keys.reshape(-1, 1), torch.arange((size + 1) // 2, device=keys.device)
-    pairs = torch.empty(len(column), len(counters), 2, dtype=torch.float32, device=keys.device)
-    words = CPU_WORDS if keys.is_cpu else max(1, pairs.numel())
-    rows = max(1, words // max(1, len(counters)))
-    for top, left in product(range(0, len(column), rows), range(0, len(counters), words)):
-        down, across = slice(top, top + rows), slice(left, left + words)
-        _box_muller(split(column[down], counters[across]), pairs[down, across])
+    if not keys.is_cpu or torch.compiler.is_compiling() or column.numel() * len(counters) <= CPU_WORDS:
+        pairs = _box_muller(split(column, counters))
+    else:
+        pairs = torch.empty(len(column), len(counters), 2, dtype=torch.float32, device=keys.device)
+        rows = max(1, CPU_WORDS // len(counters))
+        for top, left in product(range(0, len(column), rows), range(0, len(counters), CPU_WORDS)):
+            down, across = slice(top, top + rows), slice(left, left + CPU_WORDS)
+            pairs[down, across] = _box_muller(split(column[down], counters[across]))
     return pairs.view(*keys.shape, 2 * len(counters))[..., :size]
 
 
-def _box_muller(words: Tensor, pairs: Tensor) -> None:
+def _box_muller(words: Tensor) -> Tensor:
     radius = (words & (2**32 - 1)).float().add_(0.5).mul_(2.0**-32).log_().mul_(-2).sqrt_()
     angle = (words >> 32).float().mul_(2 * math.pi * 2.0**-32)
-    torch.stack([angle.cos().mul_(radius), angle.sin_().mul_(radius)], dim=-1, out=pairs)
+    return torch.stack([angle.cos().mul_(radius), angle.sin_().mul_(radius)], dim=-1)

@@ -11,7 +11,7 @@ import torch
 import diffsamp as ds
 from diffsamp.comfyui import NODE_CLASS_MAPPINGS as NODES
 from diffsamp.k_diffusion import sample_diffsamp
-from diffsamp.plan_files import FittedFor
+from diffsamp.plans import FittedFor
 from helpers import MEAN, SCHEDULES, VARIANCE, recording, relative_error
 
 METHODS = [method for method in ds.METHODS if method != "paper"]

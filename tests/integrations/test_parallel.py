@@ -11,8 +11,7 @@ import torch
 import diffsamp as ds
 from diffsamp.diffusers import parallel, pipeline_model
 from diffsamp.diffusers.calls import PIPELINES
-from diffsamp.plan_files import FittedFor
-from diffsamp.plans import TablePlan
+from diffsamp.plans import FittedFor, TablePlan
 from helpers import relative_error
 from integrations.tiny import (
     WIDTH,

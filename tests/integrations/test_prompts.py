@@ -2,38 +2,24 @@
 
 import json
 import shutil
-import string
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 import diffsamp as ds
 from diffsamp.cli import main
 from diffsamp.cli.pipelines import open_pipeline
 from diffsamp.diffusers import DiffsampScheduler, pipeline_model
 from helpers import relative_error
-from integrations.tiny import WIDTH, randn, stock_pipeline
+from integrations.tiny import randn, save_text_pipeline
 
 PROMPTS = ["a cat", "dog"]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, pipe = tmp_path_factory.mktemp("pipeline"), stock_pipeline("StableDiffusion")
-    letters = [letter + end for letter in string.ascii_lowercase for end in ("", "</w>")]
-    vocabulary = {word: index for index, word in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        encoder = CLIPTextModel(
-            CLIPTextConfig(vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=1, **sizes)
-        )
-    pipe.register_modules(text_encoder=encoder, tokenizer=CLIPTokenizer(vocabulary, [], model_max_length=8))
-    pipe.save_pretrained(folder)
-    return folder
+    return save_text_pipeline(tmp_path_factory.mktemp("pipeline"))
 
 
 def command(folder, out, *words):

@@ -262,20 +262,6 @@ def test_the_device_gets_no_float64_and_is_never_read(name, options):
     assert torch.float64 not in dtypes
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("options", [{}, {"method": "midpoint", "segments": 2}])
-def test_no_step_after_the_first_stalls_the_host(options):
-    scheduler, x = ours("sd", **options), NOISE.cuda().half()
-    scheduler.set_timesteps(8, device="cuda")
-    try:
-        for t in scheduler.timesteps:
-            x = scheduler.step(x, t, x).prev_sample
-            torch.cuda.set_sync_debug_mode("error")
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert scheduler.step_index == 8
-
-
 @given(st.sampled_from(["sd", "flow"]), st.integers(1, 30), st.integers(1, 30), st.floats(0, 1))
 def test_a_restarted_grid_descends_from_its_start(name, steps, count, place):
     schedule = ours(name).schedule

@@ -1,6 +1,7 @@
 """Real diffusers pipelines with tiny random weights, and exact denoisers to put in them."""
 
 import copy
+import string
 from functools import cache
 
 import diffusers as d
@@ -208,3 +209,20 @@ class Exact:
         """Where the probability-flow ODE takes x."""
         a, b = self.scales(t)
         return self.mean + self.std * (x.double() - a * self.mean) / ((a * self.std) ** 2 + b**2).sqrt()
+
+
+def save_text_pipeline(folder):
+    from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+    pipe = stock_pipeline("StableDiffusion")
+    letters = [letter + end for letter in string.ascii_lowercase for end in ("", "</w>")]
+    vocabulary = {word: index for index, word in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        encoder = CLIPTextModel(
+            CLIPTextConfig(vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=1, **sizes)
+        )
+    pipe.register_modules(text_encoder=encoder, tokenizer=CLIPTokenizer(vocabulary, [], model_max_length=8))
+    pipe.save_pretrained(folder)
+    return folder

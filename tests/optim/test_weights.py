@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from diffsamp.optim import LAWS, sample_weights
-from diffsamp.optim.streams import _INCREMENT, _mix, signed_uniform, to_normal
+from diffsamp.optim.streams import signed_uniform, to_normal
+from diffsamp_kernels.random import GAMMA, mix
 
 
 def draws(count, n, m, law, dtype=torch.float64):
@@ -95,7 +96,7 @@ def test_rows_sum_to_one_and_ignore_each_other(law, n, fraction, seed):
 
 def test_stream_is_splitmix64():
     """Checkpoints store a seed and a count, so the stream must never change."""
-    outputs = _mix(torch.arange(1, 3) * _INCREMENT).numpy().view(np.uint64)
+    outputs = mix(torch.arange(1, 3) * GAMMA).numpy().view(np.uint64)
     assert outputs.tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
 
 

@@ -2,7 +2,6 @@ import json
 import shlex
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,11 +9,12 @@ import torch
 
 import diffsamp as ds
 from diffsamp import diagnosis
-from diffsamp.bench import accuracy, timing
-from diffsamp.bench.reference import converged
+from diffsamp.bench import accuracy
 from diffsamp.cli import main
-from diffsamp.metrics import errors
+from diffsamp.evaluation.metrics import errors
+from diffsamp.evaluation.reference import converged
 from diffsamp.models.targets import TARGETS
+from diffsamp.support import devices
 from helpers import SCHEDULES, gaussian_network
 
 
@@ -55,7 +55,7 @@ def search_on_a_device(monkeypatch, seconds_a_call, error=0.002, **settings):
         clock[0] += seconds_a_call(len(x))
         return network(x, t)
 
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(devices, "clock", lambda device: clock[0])
     testbed = accuracy.Testbed(ds.wrap(timed, SCHEDULES["betas"], shape=(16,)), 16)
     search = diagnosis.Search(testbed, error, 2, device="cpu", **settings)
     return search, search.quickest()
@@ -93,7 +93,7 @@ def test_a_loose_error_takes_one_step(monkeypatch):
 
 
 def test_names_stay_text_in_the_command(checkpoint, capsys, monkeypatch):
-    monkeypatch.setattr("diffsamp.bench.reference.NETWORK_STEPS", 10)
+    monkeypatch.setattr("diffsamp.evaluation.reference.NETWORK_STEPS", 10)
     name = shutil.copytree(checkpoint, "it's my $model; v2")
     command = advice(capsys, name, "--error", "1000", "--count", "1", "--test-count", "8", "--no-smoothness")
     assert command[:2] == ["sample", name]

@@ -7,13 +7,13 @@ from scipy import stats
 
 import diffsamp as ds
 from diffsamp.cli import main
-from diffsamp.config_files import read_toml
 from diffsamp.exact import exact_variances, gaussian_kl
 from diffsamp.models.targets import paper_gaussian
 from diffsamp.reproduce import Reproduction
 from diffsamp.reproduce.msgd import distance_from_normal
 from diffsamp.reproduce.sampler import shifted_kl
 from diffsamp.shipped import config_path
+from diffsamp.support.records import read_toml
 
 SHIPPED = read_toml(config_path("reproduce.toml"), Reproduction)
 SMALLER = {

@@ -8,7 +8,7 @@ from PIL import Image
 
 import diffsamp as ds
 from diffsamp.cli import main
-from diffsamp.predictions import conversions
+from diffsamp.schedules.predictions import conversions
 from diffsamp.training import from_array, train
 from diffsamp.training.objectives import OBJECTIVES
 

@@ -1,0 +1,71 @@
+"""The fast path of `Stepper`: each round is one Triton kernel, in place."""
+
+import torch
+from torch import Tensor
+
+from diffsamp.engine.binding import Binding
+from diffsamp.engine.run import Adopt
+from diffsamp.engine.stepper import TableRun
+
+
+class FusedStepper(TableRun):
+    """See `Run`. No gradient flows through it."""
+
+    fused = True
+
+    def __init__(
+        self,
+        binding: Binding,
+        start: Tensor,
+        keys: Tensor | None,
+        scaled: bool,
+        input_dtype: torch.dtype | None,
+    ):
+        super().__init__(binding, start, keys, input_dtype)
+        x = self._first_inputs(start, scaled).reshape(self.nodes, len(start), -1)
+        self._input = x.to(self.input_dtype, memory_format=torch.contiguous_format, copy=True)
+        self._state = (
+            x.clone(memory_format=torch.contiguous_format) if self.bands is None else self.bands.forward(x)
+        )
+        self._ring = x.new_empty(self.plan.depth, *x.shape)
+        self._fixed_numbers: Tensor | None = None
+
+    @property
+    def numbers(self) -> Tensor:
+        return super().numbers if self._fixed_numbers is None else self._fixed_numbers
+
+    @property
+    def x(self) -> Tensor:
+        return self._input.view(-1, *self.shape[1:])
+
+    @property
+    def samples(self) -> Tensor:
+        state = self._state[0]
+        return (state.clone() if self.bands is None else self.bands.inverse(state)).view(self.shape)
+
+    def launch(self, output: Tensor) -> None:
+        from diffsamp_kernels.advance_triton import advance
+
+        if self._fixed_numbers is None:  # the model may have kept its last input
+            self._input = torch.empty_like(self._input)
+        state, numbers, output = self._state, self.numbers.contiguous(), output.reshape(self._state.shape)
+        if self.bands is None:
+            advance(
+                state, output, self._ring, numbers, self.keys if self.plan.noisy else None, copy=self._input
+            )
+        else:
+            advance(state, self.bands.forward(output), self._ring, numbers, band=self.bands.band)
+            self._input.copy_(self.bands.inverse(state))
+
+    def count_round(self) -> None:
+        super().count_round()
+        if self._fixed_numbers is not None and self.rounds < self.plan.rounds:
+            self._fixed_numbers.copy_(super().numbers)
+
+    def move_into(self, adopt: Adopt) -> None:
+        super().move_into(adopt)
+        self._input, self._state = adopt("input", self._input, True), adopt("state", self._state, True)
+        self._ring, self._fixed_numbers = (
+            adopt("ring", self._ring, False),
+            adopt("numbers", self.numbers, True),
+        )

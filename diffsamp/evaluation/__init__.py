@@ -1,0 +1,1 @@
+"""Measuring samplers: converged references, peers, errors and time."""

@@ -1,0 +1,22 @@
+"""The converged solution that every error is measured from."""
+
+from torch import Tensor
+
+from diffsamp.models.analytic import Analytic
+from diffsamp.models.base import Model
+from diffsamp.sampling import sample
+from diffsamp.support.devices import true_float32
+
+NETWORK_STEPS = 120
+EXACT_STEPS = 600
+
+
+def reference_steps(model: Model) -> int:
+    return EXACT_STEPS if isinstance(model, Analytic) else NETWORK_STEPS
+
+
+def converged(model: Model, noise: Tensor, steps: int | None = None) -> Tensor:
+    """The unclipped probability-flow solution, denoised at the model's lowest level."""
+    steps = steps or reference_steps(model)
+    with true_float32():
+        return sample(model, noise=noise, method="unipc", order=3, grid="log", steps=steps).samples

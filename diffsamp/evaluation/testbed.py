@@ -1,0 +1,89 @@
+"""A model with test noise and its converged solutions, on which samplers are scored."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffsamp.evaluation.cache import SampleCache
+from diffsamp.evaluation.metrics import errors
+from diffsamp.evaluation.peers import peers
+from diffsamp.evaluation.reference import converged, reference_steps
+from diffsamp.models.base import Model
+from diffsamp.sampling import sample
+from diffsamp.support.devices import default_device, true_float32
+from diffsamp.support.errors import ModelOutputError, check_integer
+from diffsamp.support.seeds import randn
+
+SEED = 1000
+SCREENED = 8  # samples that every peer runs on, for a network
+FINALISTS = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    peer: bool
+    rounds: int
+    evaluations: int
+    samples: Tensor
+    errors: Tensor
+
+
+class Testbed:
+    """A model, test noise and its converged solutions. A network's peers and references are cached."""
+
+    def __init__(self, model: Model, count: int = 64, seed: int = SEED):
+        if model.shape is None:
+            raise ValueError("the model must know the shape of a sample; pass shape= to wrap")
+        self.model, self.seed = (
+            model.undecoded().for_rows(torch.arange(check_integer("count", count, 2))),
+            seed,
+        )
+        self.noise = randn((count, *model.shape), seed).to(model.device or default_device())
+        self.cache = SampleCache(model)
+        # Cached in small blocks, so that screening and larger counts reuse each other's work.
+        self.block = SCREENED if self.cache.folder else count
+        self.reference = self._cached(f"reference {reference_steps(model)}", converged, count)
+
+    def _cached(self, name: str, solve: Callable[[Model, Tensor], Tensor], count: int) -> Tensor:
+        parts = []
+        for rows in torch.arange(count).split(self.block):
+            model, noise = self.model.for_rows(rows), self.noise[rows[0] : rows[-1] + 1]
+            with true_float32():
+                parts.append(self.cache.get(name, model, noise, partial(solve, model, noise)))
+        return torch.cat(parts)
+
+    def _entry(self, name: str, peer: bool, rounds: int, evaluations: int, samples: Tensor) -> Entry:
+        distances = errors(samples, self.reference[: len(samples)]).nan_to_num(math.inf, math.inf)
+        return Entry(name, peer, rounds, evaluations, samples.cpu(), distances.cpu())
+
+    def peers(self, steps: int, finalists: int = FINALISTS) -> list[Entry]:
+        """Every peer, best first. On a network, only the best few of a first block run on all the noise."""
+        solvers = peers()
+
+        def run(name: str, count: int) -> Entry:
+            try:
+                samples = self._cached(
+                    f"{name} {steps}", lambda model, noise: solvers[name](model, noise, steps), count
+                )
+            except ModelOutputError:
+                samples = torch.full_like(self.noise[:count], math.nan)
+            return self._entry(name, True, steps, steps, samples)
+
+        screened = sorted((run(name, min(self.block, len(self.noise))) for name in solvers), key=mean_error)
+        complete = [run(entry.name, len(self.noise)) for entry in screened[:finalists]]
+        return sorted(complete, key=mean_error) + screened[finalists:]
+
+    def ours(self, name: str, **settings: Any) -> Entry:
+        with true_float32():
+            result = sample(self.model, noise=self.noise, seed=self.seed, **settings)
+        return self._entry(name, False, result.rounds, result.evaluations, result.samples)
+
+
+def mean_error(entry: Entry) -> float:
+    return float(entry.errors.mean())

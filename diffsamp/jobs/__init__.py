@@ -1,0 +1,1 @@
+"""Writing a long job's samples as they finish, and resuming it."""

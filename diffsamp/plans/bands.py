@@ -1,0 +1,95 @@
+"""Frequency bands of image-like samples, for plans whose weights differ from band to band.
+
+A sample (channel, ..., height, width) is turned to its principal colour axes and to the 2-D cosine
+basis. Coefficients are grouped by axis and by distance from zero frequency, both on a log scale.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffsamp.plans.sealed import Sealed
+from diffsamp.support.devices import upload, without_autocast
+from diffsamp.support.memo import Memo
+
+RINGS = 16
+MOST_CHANNELS = 256
+
+
+class Transform(NamedTuple):
+    """The orthogonal change of basis, on one device. It takes and gives flat samples, (..., elements)."""
+
+    axes: Tensor
+    down: Tensor
+    across: Tensor
+    band: Tensor  # of each coefficient
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _rotate(x, self.axes, self.down, self.across)
+
+    def inverse(self, x: Tensor) -> Tensor:
+        return _rotate(x, self.axes.T, self.down.T, self.across.T)
+
+
+def _rotate(x: Tensor, axes: Tensor, down: Tensor, across: Tensor) -> Tensor:
+    with without_autocast(x.device):
+        planes = down @ (x.to(axes.dtype).reshape(-1, down.shape[0], across.shape[0]) @ across.T)
+        return (axes @ planes.view(-1, axes.shape[0], x.shape[-1] // axes.shape[0])).view(x.shape)
+
+
+def _cosine_basis(size: int) -> np.ndarray:
+    basis = np.cos(np.pi / size * np.outer(np.arange(size), np.arange(size) + 0.5))
+    return basis / np.linalg.norm(basis, axis=1, keepdims=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Bands:
+    shape: tuple[int, ...]
+    axes: Sealed = Sealed()  # orthonormal rows, strongest first
+    rings: int = RINGS
+    _placed: Memo = field(default_factory=Memo, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if len(self.shape) < 3 or self.axes.shape != (self.shape[0],) * 2:
+            raise ValueError(
+                f"band axes of shape {tuple(self.axes.shape)} do not suit samples of shape {self.shape}"
+            )
+        if not torch.allclose(self.axes @ self.axes.T, torch.eye(len(self.axes)).double(), atol=1e-6):
+            raise ValueError("the band axes are not orthonormal")
+
+    @classmethod
+    def of(cls, samples: Tensor) -> Self | None:
+        """Bands for these samples, or None if they are not image-like."""
+        if samples.ndim < 4 or samples.shape[1] > MOST_CHANNELS:
+            return None
+        colours = samples.transpose(0, 1).flatten(1).cpu().double().numpy()
+        return cls(tuple(samples.shape[1:]), np.linalg.eigh(colours @ colours.T)[1].T[::-1].copy())
+
+    @property
+    def band(self) -> np.ndarray:
+        """The band of each coefficient. Stored plans depend on this numbering."""
+        channels, *_, height, width = self.shape
+        longest = max(height, width)
+        radius = longest * np.hypot(np.arange(height)[:, None] / height, np.arange(width) / width)
+        # The offset keeps radii off the boundaries, where rounding could decide.
+        ring = (self.rings * np.log1p(radius) / math.log(2 + 1.5 * longest) + 1e-6).astype(np.int64)
+        group = np.array([(axis + 1).bit_length() - 1 for axis in range(channels)])
+        labels = group.reshape(-1, *[1] * (len(self.shape) - 1)) * self.rings + ring
+        return np.unique(np.broadcast_to(labels, self.shape).ravel(), return_inverse=True)[1]
+
+    @cached_property
+    def count(self) -> int:
+        return int(self.band.max()) + 1
+
+    def transform(self, device: torch.device, dtype: torch.dtype) -> Transform:
+        def make() -> Transform:
+            matrices = self.axes.clone(), _cosine_basis(self.shape[-2]), _cosine_basis(self.shape[-1])
+            axes, down, across = (upload(matrix, device, dtype) for matrix in matrices)
+            return Transform(axes, down, across, upload(self.band, device, torch.int32))
+
+        return self._placed.get((device, dtype), make)

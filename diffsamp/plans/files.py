@@ -1,0 +1,67 @@
+"""Plans as versioned JSON. docs/calibration.md describes the format."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from diffsamp.plans.fitted import PROBES
+from diffsamp.support.files import write_text
+from diffsamp.support.records import Record
+
+FORMAT, VERSION = "diffsamp-plan", 1
+MOST_BYTES = 64 * 2**20
+MOST_ELEMENTS = 2**27
+
+
+class FittedRecord(Record):
+    schedule: Literal["vp", "edm", "flow"]
+    sigmas: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=PROBES, max_length=PROBES)]
+    shape: tuple[Annotated[int, Field(gt=0)], ...]
+    guidance: float
+
+
+class BandsRecord(Record):
+    axes: list[list[float]]
+    rings: Annotated[int, Field(ge=1, le=256)]
+
+
+class PlanFile(Record):
+    format: Literal["diffsamp-plan"]
+    version: Literal[1]
+    fitted_for: FittedRecord | None
+    report: dict[str, float]
+    basis: tuple[float, float]
+    sigmas: list[list[float]]
+    bands: BandsRecord | None
+    # One more dimension with bands.
+    carry: list[list[float]] | list[list[list[float]]]
+    weights: list[list[list[list[float]]]] | list[list[list[list[list[float]]]]]
+
+
+def checked(record: Any) -> PlanFile:
+    """A ValueError says what is wrong with anything but a plan's plain JSON values."""
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise ValueError(f'it does not say "format": "{FORMAT}"')
+    if record.get("version") != VERSION:
+        raise ValueError(f"its format version is {record.get('version')!r}, and this release reads {VERSION}")
+    file = PlanFile.checked(record, "bad field")
+    if file.bands and (file.fitted_for is None or math.prod(file.fitted_for.shape) > MOST_ELEMENTS):
+        raise ValueError("a plan with bands needs the shape that it was fitted for, of a usable size")
+    return file
+
+
+def write(record: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    fields = (
+        f" {json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}" for name, value in record.items()
+    )
+    write_text(path, "{\n" + ",\n".join(fields) + "\n}\n")
+
+
+def read(path: str | os.PathLike[str]) -> Any:
+    if Path(path).stat().st_size > MOST_BYTES:
+        raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
+    return json.loads(Path(path).read_bytes())
