@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Self, Unpack
 
 import torch
@@ -61,9 +61,8 @@ class SamplerModule(nn.Module):
         check_shape(model, check_noise(noise).shape)
         if self.plan.fitted_for is not None:
             self.plan.fitted_for.check_shape(noise.shape[1:])
-        inputs = model.conditioning_with(conditioning)
+        inputs = placed(model.conditioning_with(conditioning), noise.device)
         check_rows(inputs, noise.shape[0])
-        inputs = placed(inputs, noise.device)
         if noise.is_cpu or torch.is_grad_enabled() or is_tracing():
             samples = self._finish(Stepper(self._binding, noise), inputs)
         elif self.graph is False or not can_capture(noise.device):
@@ -73,10 +72,7 @@ class SamplerModule(nn.Module):
         return model.decode(samples)
 
     def _finish(self, run: Run, conditioning: Conditioning) -> Tensor:
-        call = self.model.caller(tiled(conditioning, run.width), run.shape[0] * run.width)
-        for _ in range(self.plan.rounds):
-            run.advance(call(run.x, run.time))
-        return run.samples
+        return run.finish(self.model.caller(tiled(conditioning, run.width), run.shape[0] * run.width))
 
     def _fused(self, noise: Tensor, conditioning: Conditioning) -> Tensor:
         return self._finish(start_run(self._binding, noise, input_dtype=self.model.input_dtype), conditioning)
@@ -108,14 +104,11 @@ class SamplerModule(nn.Module):
 
 def _forward_naming(names: Iterable[str]) -> Callable[..., Tensor]:
     """`forward`, with these keywords in its signature: `torch.export` has no dynamic shapes for `**`."""
-
-    def forward(self: SamplerModule, noise: Tensor, **other_keywords: Any) -> Tensor:
-        return SamplerModule.forward(self, noise, **other_keywords)
-
+    forward = FunctionType(SamplerModule.forward.__code__, globals())
     *first, rest = inspect.signature(forward).parameters.values()
     free = (name for name in names if name.isidentifier() and name not in ("self", "noise"))
     named = (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in free)
-    vars(forward)["__signature__"] = inspect.Signature([*first, *named, rest])
+    vars(forward)["__signature__"] = inspect.Signature([*first, *named, rest.replace(name="other_keywords")])
     return forward
 
 

@@ -88,7 +88,7 @@ class Driver:
         self,
         run: Run,
         conditioning: Conditioning,
-        tick: Callable[[], None] = lambda: None,
+        tick: Callable[[], None] | None = None,
         watch: Callable[[Run, Tensor], None] | None = None,
     ) -> Tensor:
         """Take a fresh `run` to its samples. `watch` sees each round's outputs; `tick` follows it."""
@@ -100,15 +100,18 @@ class Driver:
         call = self.caller(conditioning, run.shape[0])
         # Autocast keeps the weights that it has cast until its outermost block ends.
         with nullcontext() if self.autocast is None else torch.autocast(run.device.type, enabled=False):
+            if tick is None and watch is None:
+                return run.finish(call)
             while not run.done:
                 output = call(run.x, run.time)
                 if watch is not None:
                     watch(run, output)
                 run.advance(output)
-                tick()
+                if tick is not None:
+                    tick()
         return run.samples
 
-    def _replay(self, run: Run, inputs: Inputs, key: object, tick: Callable[[], None]) -> Tensor:
+    def _replay(self, run: Run, inputs: Inputs, key: object, tick: Callable[[], None] | None) -> Tensor:
         graphs, run.fixed_width = self.graphs(run.device), True
         with graphs.held(
             (run.graph_key(), key, self.most_rows, self.autocast, self.compile), self.model
@@ -126,5 +129,6 @@ class Driver:
                 else:
                     graph.captured.replay()
                 run.count_round()
-                tick()
+                if tick is not None:
+                    tick()
             return run.samples

@@ -28,16 +28,18 @@ class Frame:
         x = rows if rows.dtype == self.dtype else rows.to(self.dtype)
         if self.bands is None:
             return x if self.plain else x.reshape(1, self.nodes, -1)
-        x = self.bands.forward(x.reshape(-1, math.prod(self.each)))
-        return x if self.nodes == 1 else x.T.contiguous().view(x.shape[1], self.nodes, -1)
+        x = x.reshape(-1, math.prod(self.each))
+        if self.nodes == 1:
+            return self.bands.forward(x)
+        return self.bands.forward_to_columns(x).view(x.shape[1], self.nodes, -1)
 
     def leave(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """The rows, as a new tensor that others may edit."""
         if self.bands is None:
             rows = x if self.plain else x.reshape(-1, *self.each)
             return rows.clone() if dtype == self.dtype else rows.to(dtype)
-        coefficients = x if self.nodes == 1 else x.flatten(1).T.contiguous()
-        return self.bands.inverse(coefficients).view(-1, *self.each).to(dtype)
+        rows = self.bands.inverse(x) if self.nodes == 1 else self.bands.inverse_of_columns(x.flatten(1))
+        return rows.view(-1, *self.each).to(dtype)
 
     def first_node(self, x: Tensor) -> Tensor:
         return x if self.plain else self.leave(x if self.nodes == 1 else x[:, :1], self.dtype)
@@ -46,7 +48,7 @@ class Frame:
         """From one round of a table, (node, 1 or sample or band, column)."""
         if self.nodes > 1:
             groups = numbers.transpose(0, 1)
-            groups = groups if self.bands is None else groups.index_select(0, self.bands.band)
+            groups = groups if self.bands is None else groups.contiguous().index_select(0, self.bands.band)
             widths = [1] * WEIGHTS + [self.nodes] * ((numbers.shape[2] - WEIGHTS) // self.nodes)
             return Row(*Row.of(groups.split(widths, 2))[:-1], True)
         columns = numbers[0].T

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from diffsamp.engine.binding import Binding, state_dtype
-from diffsamp.models.base import per_row
+from diffsamp.models.base import Call, per_row
 from diffsamp.schedules.predictions import to_denoised
 from diffsamp.support.errors import ModelOutputError
 from diffsamp.support.seeds import keys_from_noise
@@ -83,6 +83,12 @@ class Run(ABC):
         """Take the model's outputs and move to the next round."""
         self.launch(output)
         self.count_round()
+
+    def finish(self, call: Call) -> Tensor:
+        """Take a fresh run to its samples."""
+        while not self.done:
+            self.advance(call(self.x, self.time))
+        return self.samples
 
     def graph_key(self) -> Hashable:
         """What a graph of `launch` fixes. Weights, schedules and seeds are data."""

@@ -1,14 +1,16 @@
 """One round of any plan, as a pure function. `diffsamp_kernels.advance_triton` is its fast path."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffsamp.support.devices import without_autocast
-from diffsamp.support.memo import is_tracing
 from diffsamp_kernels.layout import CARRY, FROM_INPUT, FROM_OUTPUT, NOISE, WEIGHTS
+
+NEW_SUMS, GROWING_SUMS = (torch.addcmul, torch.baddbmm), (Tensor.addcmul_, Tensor.baddbmm_)
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 class Row(NamedTuple):
@@ -38,21 +40,27 @@ class State(NamedTuple):
     history: tuple[Tensor, ...] = ()  # the stored outputs that later rounds weigh, newest first
 
 
-def step(row: Row, state: State, outputs: Tensor, noise: Tensor | None = None) -> State:
-    """The state after a round in which the model answered `state.x` with `outputs`."""
+def step(
+    row: Row, state: State, outputs: Tensor | Callable[[Tensor], Tensor], noise: Tensor | None = None
+) -> State:
+    """The state after a round in which the model answered `state.x` with `outputs`.
+
+    `outputs` may be a function of `state.x`. It is called once that is no longer needed, and so may edit it.
+    """
+    from_input, from_output, carry, spread, weights, mixes = row
+    x, history = state
+    stored, total = from_input * x, carry * (x[:, :1] if mixes else x)
+    outputs = outputs(x) if callable(outputs) else outputs
     # Sums grow in place, on new tensors, to stay in cache. `vmap` has no rule for that.
-    traced = is_tracing()
-    add = torch.addcmul if traced else Tensor.addcmul_
-    history = (add(row.from_input * state.x, row.from_output, outputs), *state.history)
-    if row.mixes:
-        x, mix = row.carry * state.x[:, :1], torch.baddbmm if traced else Tensor.baddbmm_
+    add, mix = NEW_SUMS if _is_transformed() else GROWING_SUMS
+    history = (add(stored, from_output, outputs), *history)
+    if mixes:
         with without_autocast(x.device):
-            for weights, stored in zip(row.weights, history, strict=False):
-                x = mix(x, weights, stored)
+            for age, stored in enumerate(history):
+                total = mix(total, weights[age], stored)
     else:
-        x = row.carry * state.x
-        for weight, stored in zip(row.weights, history, strict=False):
-            x = add(x, weight, stored)
+        for age, stored in enumerate(history):
+            total = add(total, weights[age], stored)
     if noise is not None:
-        x = add(x, row.noise, noise)
-    return State(x, history[: len(row.weights) - 1])
+        total = add(total, spread, noise)
+    return State(total, history[: len(weights) - 1])

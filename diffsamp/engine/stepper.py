@@ -1,6 +1,7 @@
 """Runs a plan as written: one model call and one `step` a round, with no wait for the device."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +10,14 @@ from diffsamp.engine.binding import Binding
 from diffsamp.engine.frame import Frame
 from diffsamp.engine.run import Run
 from diffsamp.engine.step import Row, State, step
-from diffsamp.models.base import per_row
+from diffsamp.models.base import Call, per_row
 from diffsamp_kernels.layout import SIGMA, TIME
 from diffsamp_kernels.random import normal, split
+
+
+class Sliced(NamedTuple):
+    rows: list[Row]
+    times: Tensor  # (round, 1)
 
 
 class TableRun(Run):
@@ -26,7 +32,7 @@ class TableRun(Run):
         x = start if start.dtype == self.dtype else start.to(self.dtype)
         scale = self._block.start_scale
         if self.nodes == 1:
-            return x if scaled else x * per_row(scale, x)
+            return x if scaled else x * (scale if scale.shape[1] == 1 < x.ndim else per_row(scale, x))
         x = torch.cat([x] * self.nodes)
         return x if scaled else x * per_row(self.per_row(scale), x)
 
@@ -70,24 +76,25 @@ class Stepper(TableRun):
     ):
         super().__init__(binding, start, keys, input_dtype)
         self._frame = Frame(start.shape[1:], self.nodes, self.bands, self.dtype)
-        self.state = State(self._frame.enter(self._first_inputs(start, scaled)))
+        rows = self._first_inputs(start, scaled)
+        self.state, self._scaled = State(self._frame.enter(rows)), scaled
+        self._first_rows = None if self.bands is None else rows  # spares a transform back
         # With small samples, slicing the table would cost more than the arithmetic.
-        self._sliced: list[tuple[Tensor, Row]] | None = None
+        self._sliced: Sliced | None = None
         if binding.whole is not None and self._frame.plain:
             self._sliced = binding.kept.get((self.device, self.dtype, start.ndim), self._slice)
 
-    def _slice(self) -> list[tuple[Tensor, Row]]:
-        return [(numbers[0, 0, TIME], self._frame.row(numbers)) for numbers in self._block.table.unbind()]
+    def _slice(self) -> Sliced:
+        table = self._block.table
+        return Sliced(
+            [self._frame.row(numbers) for numbers in table.unbind()], table[:, 0, :, TIME].contiguous()
+        )
 
     @property
     def x(self) -> Tensor:
+        if self._first_rows is not None:
+            return self._first_rows.to(self.input_dtype, copy=True)
         return self._frame.leave(self.state.x, self.input_dtype)
-
-    @property
-    def time(self) -> Tensor:
-        if self._sliced is None:
-            return self._column(TIME)
-        return self._sliced[self.rounds][0].expand(self.shape[0]).clone()
 
     @property
     def samples(self) -> Tensor:
@@ -95,15 +102,25 @@ class Stepper(TableRun):
 
     def replace_inputs(self, x: Tensor) -> None:
         """Build on inputs that were edited since the last round, as inpainting does."""
-        self.state = State(self._frame.enter(x), self.state.history)
+        self.state, self._first_rows = State(self._frame.enter(x), self.state.history), None
 
     def launch(self, output: Tensor, noise: Tensor | None = None) -> None:
         if noise is None and self.keys is not None and self.rounds in self.plan.noisy:
             noise = normal(split(self.keys, self.rounds), math.prod(self.shape[1:])).reshape(self.shape)
-        row = self._frame.row(self.numbers) if self._sliced is None else self._sliced[self.rounds][1]
-        self.state = step(row, self.state, self._frame.enter(output), noise)
+        row = self._frame.row(self.numbers) if self._sliced is None else self._sliced.rows[self.rounds]
+        self.state, self._first_rows = step(row, self.state, self._frame.enter(output), noise), None
 
     def advance(self, output: Tensor, noise: Tensor | None = None) -> None:
         """`noise` takes the place of the unit noise that the keys would give."""
         self.launch(output, noise)
         self.count_round()
+
+    def finish(self, call: Call) -> Tensor:
+        if self._sliced is None or self.keys is not None or self._scaled or self.input_dtype != self.dtype:
+            return super().finish(call)
+        # The same, with as few operations as can be: a small network is quickly outweighed by them.
+        (rows, times), state = self._sliced, self.state
+        for row, time in zip(rows, times.expand(-1, self.shape[0]).clone().unbind(), strict=True):
+            state = step(row, state, lambda x, time=time: call(x, time))  # type: ignore[misc]
+        self.state, self.rounds, self.evaluations = state, len(rows), len(rows)
+        return state.x

@@ -1,11 +1,12 @@
 """Conditioning: nested dictionaries whose tensors have one row a sample, or one row for all."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten, tree_is_leaf, tree_map
 
 from diffsamp.support.devices import upload
 
@@ -14,14 +15,15 @@ Conditioning = Mapping[str, Any]
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any, least_dimensions: int = 1) -> Any:
     """Apply `function` to each tensor that has rows, and keep everything else."""
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return function(leaf) if leaf.ndim >= least_dimensions else leaf
-        # A tokenizer's output is a mapping that pytree does not know.
-        return map_tensors(function, dict(leaf), least_dimensions) if isinstance(leaf, Mapping) else leaf
-
-    return tree_map(visit, tree)
+    if isinstance(tree, Tensor):
+        return function(tree) if tree.ndim >= least_dimensions else tree
+    # pytree does not know every mapping, such as a tokenizer's output, and is slow for the usual small dict.
+    if isinstance(tree, dict | Mapping):
+        return {name: map_tensors(function, value, least_dimensions) for name, value in tree.items()}
+    if tree_is_leaf(tree):
+        return tree
+    visit = partial(map_tensors, function, least_dimensions=least_dimensions)
+    return tree_map(visit, tree, is_leaf=lambda part: isinstance(part, Mapping))
 
 
 def tensors(tree: Any) -> list[Tensor]:
@@ -32,16 +34,16 @@ def tensors(tree: Any) -> list[Tensor]:
 
 def placed(conditioning: Conditioning, device: torch.device) -> Any:
     moved: dict[int, Tensor] = {}  # a tensor that guidance's two halves share must stay one tensor
-
-    def move(tensor: Tensor) -> Tensor:
-        return tensor if tensor.device == device else moved.setdefault(id(tensor), upload(tensor, device))
-
-    return map_tensors(move, conditioning, least_dimensions=0)
+    return map_tensors(
+        lambda each: each if each.device == device else moved.setdefault(id(each), upload(each, device)),
+        conditioning,
+        0,
+    )
 
 
 def check_rows(conditioning: Conditioning, count: int) -> None:
     for name, value in conditioning.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             check_rows(value, count)
             continue
         for tensor in [value] if isinstance(value, Tensor) and value.ndim else tensors(value):

@@ -19,9 +19,9 @@ from diffsamp.support.errors import ModelOutputError, check_integer
 
 def prediction_part(output: Any, x: Tensor) -> Tensor:
     """The prediction in a network's output, without any learned-variance channels."""
-    output = getattr(output, "sample", output)
-    if isinstance(output, tuple) and output:
-        output = output[0]
+    if not isinstance(output, Tensor):
+        output = getattr(output, "sample", output)
+        output = output[0] if isinstance(output, tuple) and output else output
     if not isinstance(output, Tensor):
         raise ModelOutputError(f"the model must return a tensor, got {type(output).__name__}")
     if output.shape == x.shape:

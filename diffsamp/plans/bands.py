@@ -30,16 +30,40 @@ class Transform(NamedTuple):
     band: Tensor  # of each coefficient
 
     def forward(self, x: Tensor) -> Tensor:
-        return _rotate(x, self.axes, self.down, self.across)
+        with without_autocast(x.device):
+            lines = x.to(self.axes.dtype).reshape(-1, self.across.shape[0]) @ self.across.T
+            return _turn(lines, self.axes, self.down, x.shape[-1], 1, lines.shape[1]).view(x.shape)
 
     def inverse(self, x: Tensor) -> Tensor:
-        return _rotate(x, self.axes.T, self.down.T, self.across.T)
+        with without_autocast(x.device):
+            lines = x.reshape(-1, self.across.shape[0]) @ self.across
+            return _turn(lines, self.axes.T, self.down.T, x.shape[-1], 1, lines.shape[1]).view(x.shape)
+
+    def forward_to_columns(self, x: Tensor) -> Tensor:
+        """`forward(x).T` for (sample, element), transposed by a product that is needed anyway."""
+        count, size = x.shape
+        with without_autocast(x.device):
+            lines = _left(self.across, x.view(count, -1, self.across.shape[0]).permute(1, 2, 0))
+            return _turn(lines, self.axes, self.down, size, count, self.across.shape[0]).view(size, count)
+
+    def inverse_of_columns(self, x: Tensor) -> Tensor:
+        size, count = x.shape
+        with without_autocast(x.device):
+            lines = _turn(x, self.axes.T, self.down.T, size, count, self.across.shape[0]).view(
+                -1, self.across.shape[0], count
+            )
+            rows = torch.bmm(lines.mT, self.across.expand(lines.shape[0], -1, -1))
+            return rows.transpose(0, 1).reshape(count, size)
 
 
-def _rotate(x: Tensor, axes: Tensor, down: Tensor, across: Tensor) -> Tensor:
-    with without_autocast(x.device):
-        planes = down @ (x.to(axes.dtype).reshape(-1, down.shape[0], across.shape[0]) @ across.T)
-        return (axes @ planes.view(-1, axes.shape[0], x.shape[-1] // axes.shape[0])).view(x.shape)
+def _left(matrix: Tensor, batch: Tensor) -> Tensor:
+    return torch.bmm(matrix.expand(batch.shape[0], -1, -1), batch)
+
+
+def _turn(x: Tensor, axes: Tensor, down: Tensor, size: int, columns: int, width: int) -> Tensor:
+    """Along the colours and the height of (·, channel, ..., height, width, column)."""
+    planes = _left(down, x.reshape(-1, down.shape[0], width * columns))
+    return _left(axes, planes.view(-1, axes.shape[0], size // axes.shape[0] * columns))
 
 
 def _cosine_basis(size: int) -> np.ndarray:

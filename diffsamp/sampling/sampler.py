@@ -149,24 +149,19 @@ class Sampler:
     ) -> Iterator[Result]:
         """`parts`, `size` samples at a time, in calls of at most `rows` rows."""
 
-        def tick(done: int, run: Run) -> None:
-            if bar is not None:
-                bar.update(done + run.position - bar.n)
-
         driver = Driver(self.model, rows, *self._execution, self.group)
         total = self.plan.rounds * sum(math.ceil(len(part) / size) for part in parts)
         with tqdm(total=total, unit="step", leave=False) if progress else nullcontext() as bar:
             for number, piece in enumerate(pieces(parts, size)):
-                yield self._in_memory(
-                    driver, request, piece, partial(tick, number * self.plan.rounds), callback
-                )
+                tick = None if bar is None else partial(_show, bar, number * self.plan.rounds)
+                yield self._in_memory(driver, request, piece, tick, callback)
 
     def _in_memory(
         self,
         driver: Driver,
         request: Request,
         piece: range,
-        tick: Callable[[Run], None],
+        tick: Callable[[Run], None] | None,
         callback: Callback | None,
     ) -> Result:
         """A chunk. The default rows are only an estimate, so they are halved until they fit."""
@@ -185,7 +180,7 @@ class Sampler:
         driver: Driver,
         request: Request,
         piece: range,
-        tick: Callable[[Run], None],
+        tick: Callable[[Run], None] | None,
         callback: Callback | None,
     ) -> Result:
         start = partial(self._start, request, piece)
@@ -206,8 +201,8 @@ class Sampler:
             run, samples = swept if swept and callback is None else (start(nodes), None)
         if samples is None:
             watch = callback and partial(_report, callback, request.first + piece.start)
-            samples = driver.finish(run, conditioning, partial(tick, run), watch)
-        if self.check_finite and not samples.isfinite().all():
+            samples = driver.finish(run, conditioning, tick and partial(tick, run), watch)
+        if self.check_finite and not math.isfinite(samples.sum()):
             if not request.start(piece, False)[0].isfinite().all():
                 raise ValueError("noise contains NaN or infinity")
             driver.finish(start(nodes), conditioning, watch=require_finite)
@@ -234,6 +229,10 @@ class Sampler:
             sweeps=self.sweeps,
             input_dtype=self.model.input_dtype,
         )
+
+
+def _show(bar: tqdm, done: int, run: Run) -> None:
+    bar.update(done + run.position - bar.n)
 
 
 def _report(callback: Callback, first: int, run: Run, output: Tensor) -> None:
