@@ -46,7 +46,7 @@ def test_error_keeps_falling_with_more_steps(name):
         lambda: targets.latent(ds.NoiseSchedule.flow(), seed=11),
     ],
 )
-def test_beats_every_peer_on_targets_that_it_was_not_tuned_on(make):
+def test_beats_every_peer_on_new_draws_of_the_families_that_it_was_tuned_on(make):
     testbed = accuracy.Testbed(make(), count=128)
     for steps in (5, 10):
         assert testbed.ours("auto", steps=steps).errors.mean() < 0.9 * testbed.peers(steps)[0].errors.mean()
@@ -60,3 +60,15 @@ def test_uses_the_mean_that_a_flow_models_first_call_reveals():
         for method in ("auto", "ipndm")
     )
     assert ours < peer
+
+
+@pytest.mark.parametrize("name", ["betas", "flow"])
+def test_beats_ddim_on_a_family_that_it_was_not_tuned_on(name):
+    """Pictures of a cross, whose bars may lie anywhere."""
+    bars = ((torch.arange(8.0) - torch.linspace(0, 7, 15)[:, None]).abs() < 1.2).float()
+    crosses = 2 * bars[:, None, :, None].maximum(bars[None, :, None, :]).reshape(225, 64) - 1
+    testbed = accuracy.Testbed(
+        ds.GaussianMixture(torch.ones(225) / 225, crosses, 0.01, schedule=SCHEDULES[name]), 128
+    )
+    ours, ddim = (testbed.ours(method, method=method, steps=10).errors.mean() for method in ("auto", "ddim"))
+    assert ours < 0.5 * ddim

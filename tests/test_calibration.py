@@ -60,12 +60,14 @@ def test_bands_solve_a_textured_gaussian_almost_exactly(banded):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize("processors", [1, 3])
-def test_a_plan_is_no_worse_than_auto_on_fresh_noise_and_reports_its_error(name, processors):
+def test_a_plan_beats_auto_on_fresh_noise_and_reports_its_error(name, processors):
     model = targets.latent(SCHEDULES[name], guidance=2)
     plan = ds.calibrate(model, 5, processors, trials=18, progress=False)
     result, error = ds.sample(model, count=1, plan=plan), fresh_error(model, plan=plan)
     assert (result.rounds, result.evaluations) == (5, 5 * processors)
-    assert error <= fresh_error(model, steps=5)
+    # On these schedules no sequential fit clearly wins, so the plan is auto's.
+    falls_back = name in ("betas", "vp") and processors == 1
+    assert error <= (1 if falls_back else 0.75) * fresh_error(model, steps=5)
     assert plan.report["error"] == pytest.approx(error, rel=0.6)
 
 
