@@ -12,7 +12,7 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: $(READY)
-	$(BIN)/diffsamp sample google/ddpm-cifar10-32 --count 64 --out grid.png
+	$(BIN)/diffsamp sample google/ddpm-cifar10-32 --count 64 --out grid.png --overwrite
 
 test: $(READY)
 	$(BIN)/pytest
@@ -30,7 +30,7 @@ gpu-check:
 	$(GPU_PYTHON) -m pytest tests/devices
 	PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) benchmarks/gpu_check.py
 
-CALIBRATE := $(BIN)/diffsamp calibrate google/ddpm-cifar10-32 --out configs/plans/ddpm-cifar10-32
+CALIBRATE := $(BIN)/diffsamp calibrate google/ddpm-cifar10-32 --out configs/plans/ddpm-cifar10-32 --overwrite
 plans: $(READY)
 	$(CALIBRATE) --rounds 5 --rounds 7 --rounds 10 --rounds 20 --trials 18
 	$(CALIBRATE) --rounds 5 --rounds 7 --rounds 10 --processors 8 --trials 1

@@ -62,7 +62,7 @@ def test_a_grid_and_a_folder_hold_the_same_pictures(checkpoint):
 )
 def test_a_failure_is_one_line_and_keeps_the_old_output(arguments, cause, capsys):
     Path("samples.png").write_bytes(b"old")
-    assert main(["sample", *arguments.split()]) != 0
+    assert main(["sample", "--overwrite", *arguments.split()]) != 0
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"samples.png": b"old"}
@@ -83,7 +83,19 @@ def test_ctrl_c_keeps_the_old_file_and_the_finished_chunks(monkeypatch, capsys):
 
     monkeypatch.setattr(GaussianMixture, "denoise", interrupted)
     Path("a.npy").write_bytes(b"old")
-    assert main(["sample", "--steps", "5", "--max-rows", "4", "--device", "cpu", "--out", "a.npy"]) == 130
+    command = [
+        "sample",
+        "--steps",
+        "5",
+        "--max-rows",
+        "4",
+        "--device",
+        "cpu",
+        "--out",
+        "a.npy",
+        "--overwrite",
+    ]
+    assert main(command) == 130
     assert Path("a.npy").read_bytes() == b"old"
     np.testing.assert_allclose(np.load("a.partial.npy"), expected.cpu(), atol=1e-5)
     assert "Kept the 8 finished samples" in capsys.readouterr().err

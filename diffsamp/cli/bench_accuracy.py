@@ -8,20 +8,22 @@ import typer
 
 from diffsamp.bench import accuracy as benchmark
 from diffsamp.bench import accuracy_report as report
-from diffsamp.cli.options import Device, Guidance, Labels, ModelName, open_model, shows_progress
+from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, open_model, shows_progress
 from diffsamp.evaluation.machine import describe_machine
 from diffsamp.evaluation.sharpness import features, sharpness
 from diffsamp.evaluation.testbed import FINALISTS, SEED, Testbed
+from diffsamp.jobs.ownership import reserved
 from diffsamp.methods import make_plan
 from diffsamp.models.network import Network
 from diffsamp.plans import Plan
 from diffsamp.shipped import shipped_plans
-from diffsamp.support.files import check_writable, write_text
+from diffsamp.support.files import write_text
 from diffsamp.support.pictures import is_image
 from diffsamp.support.tables import markdown_table
 
 
 def accuracy(
+    context: typer.Context,
     model: ModelName,
     steps: Annotated[list[int], typer.Option(help="Model calls; repeatable.")] = [5, 10, 20, 40],  # noqa: B006
     method: Annotated[list[str], typer.Option(help="Ours to run; repeatable.")] = ["auto", "midpoint"],  # noqa: B006
@@ -36,6 +38,7 @@ def accuracy(
     ] = False,
     seed: int = SEED,
     out: Annotated[Path, typer.Option(help="A folder for the table, JSON and plots.")] = Path("out/accuracy"),
+    overwrite: Overwrite = False,
     device: Device = None,
     label: Labels = None,
     guidance: Guidance = None,
@@ -52,7 +55,8 @@ def accuracy(
         each.check_fits(target.schedule, target.shape, target.guidance)
     if blur and not pictured:
         raise ValueError("--blur needs a model of images")
-    check_writable(out / "accuracy.json")
+    names = ["accuracy.json", "accuracy.md", "accuracy.png", *["strip.png"] * pictured]
+    context.with_resource(reserved((out / name for name in names), "`diffsamp bench accuracy`", overwrite))
 
     costly = isinstance(target, Network) and target.replayable
     testbed = Testbed(target, (64 if costly else 2048) if count is None else count, seed)

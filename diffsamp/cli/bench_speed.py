@@ -12,13 +12,14 @@ from tqdm.auto import tqdm
 
 from diffsamp.bench import speed_report as report
 from diffsamp.bench.speed import Race, run_race
-from diffsamp.cli.options import Device, check_device, shows_progress
+from diffsamp.cli.options import Device, Overwrite, check_device, shows_progress
 from diffsamp.evaluation.machine import describe_machine
 from diffsamp.evaluation.timing import bandwidths
+from diffsamp.jobs.ownership import reserved
 from diffsamp.shipped import config_path
 from diffsamp.support import devices
 from diffsamp.support.errors import check_choice
-from diffsamp.support.files import check_writable, read_config, write_text
+from diffsamp.support.files import read_config, write_text
 from diffsamp.support.records import read_toml
 from diffsamp.support.tables import markdown_table
 
@@ -31,10 +32,12 @@ class Config(BaseModel, extra="forbid"):
 
 
 def speed(
+    context: typer.Context,
     config: Annotated[
         str, typer.Argument(help=f"A TOML file, or one of: {', '.join(SHIPPED)}.")
     ] = "overhead",
     out: Annotated[Path, typer.Option(help="A folder for the table, JSON and plot.")] = Path("out/speed"),
+    overwrite: Overwrite = False,
     device: Device = None,
 ) -> None:
     """Measure time and memory, beside the peers on the same network."""
@@ -45,7 +48,8 @@ def speed(
     races, stem = read_toml(path, Config).race, out / path.stem
     if len({race.name for race in races}) < len(races):
         raise ValueError(f"{path}: each race needs its own name")
-    check_writable(f"{stem}.json")
+    outputs = (Path(f"{stem}.{suffix}") for suffix in ("json", "md", "png"))
+    context.with_resource(reserved(outputs, "`diffsamp bench speed`", overwrite))
     machine: dict[str, Any] = describe_machine(chosen) | {"bytes_a_second": bandwidths(chosen)}
     machine["versions"] |= {"diffusers": version("diffusers"), "cuda": torch.version.cuda}
     if chosen.type != "cpu":

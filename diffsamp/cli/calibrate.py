@@ -6,18 +6,21 @@ from typing import Annotated
 import typer
 
 from diffsamp import calibration
-from diffsamp.cli.options import Device, Guidance, Labels, ModelName, open_model, shows_progress
+from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, open_model, shows_progress
+from diffsamp.jobs.identity import model_identity
+from diffsamp.jobs.ownership import reserved
 from diffsamp.support.errors import check_integer
-from diffsamp.support.files import check_writable
 
 
 def calibrate(
+    context: typer.Context,
     model: ModelName,
     rounds: Annotated[list[int], typer.Option(help="Repeat it for several plans from one teacher.")],
     processors: Annotated[list[int], typer.Option(help="The most evaluations a round; repeatable.")] = [1],  # noqa: B006
     out: Annotated[Path, typer.Option(help="A .json file, or a folder for ROUNDSxPROCESSORS.json.")] = Path(
         "plans"
     ),
+    overwrite: Overwrite = False,
     budget: Annotated[
         int, typer.Option(help="The most model evaluations a plan, with the teacher's.")
     ] = calibration.BUDGET,
@@ -43,8 +46,9 @@ def calibrate(
         raise ValueError(f"{len(sizes)} plans were asked for, so --out must be a folder")
     paths = {size: out if single else out / "{}x{}.json".format(*size) for size in sizes}
     target, progress = open_model(model, device, label, guidance), shows_progress()
-    for path in paths.values():
-        check_writable(path)
+    maker = "`diffsamp calibrate` for this model, labels and guidance"
+    identity = f"{model_identity(target, model)} {label or None} {target.guidance}"
+    context.with_resource(reserved(paths.values(), maker, overwrite, identity))
     teacher = calibration.make_teacher(target, budget, seed=seed, max_rows=max_rows, progress=progress)
     for size, path in paths.items():
         plan = calibration.fit_plan(teacher, *size, budget, trials, progress)

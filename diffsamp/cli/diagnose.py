@@ -10,20 +10,21 @@ from typing import Annotated
 import torch
 import typer
 
-from diffsamp.cli.options import Device, Guidance, Labels, ModelName, open_model, shows_progress
+from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, open_model, shows_progress
 from diffsamp.diagnosis import Search, Trial
 from diffsamp.evaluation.machine import describe_machine
 from diffsamp.evaluation.testbed import SEED, Testbed
+from diffsamp.jobs.ownership import reserved
 from diffsamp.methods import METHODS
 from diffsamp.plans import Plan
 from diffsamp.shipped import shipped_plans
 from diffsamp.support.errors import check_choice, check_positive
-from diffsamp.support.files import check_writable
 from diffsamp.theory import LipschitzEstimate, estimate_lipschitz
 from diffsamp.theory.charts import Panel, write_chart
 
 
 def diagnose(
+    context: typer.Context,
     model: ModelName,
     error: Annotated[float, typer.Option(help="Mean RMS distance from the converged samples.")] = 0.01,
     count: Annotated[
@@ -41,6 +42,7 @@ def diagnose(
     smoothness: Annotated[bool, typer.Option(help="Also measure L, which the advice does not use.")] = True,
     seed: int = SEED,
     out: Annotated[Path, typer.Option(help="A folder for the plot and its data.")] = Path("out/diagnose"),
+    overwrite: Overwrite = False,
     device: Device = None,
     label: Labels = None,
     guidance: Guidance = None,
@@ -58,7 +60,8 @@ def diagnose(
     plans = {name: Plan.load(path) for name, path in (shipped | own).items()}
     for each in plans.values():
         each.check_fits(target.schedule, target.shape, target.guidance)
-    check_writable(out / "diagnose.png")
+    outputs = out / "diagnose.png", out / "diagnose.json"
+    context.with_resource(reserved(outputs, "`diffsamp diagnose`", overwrite))
 
     images = len(target.shape) > 1
     test_count = test_count or (32 if images else 4096)

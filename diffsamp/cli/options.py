@@ -18,6 +18,9 @@ ModelName = Annotated[
 ]
 Device = Annotated[str | None, typer.Option(help="By default CUDA where present, else the CPU.")]
 Seed = Annotated[int, typer.Option(help="Sample i depends on the seed and on i alone.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Also replace files that this command did not write.")
+]
 Labels = Annotated[
     list[str] | None, typer.Option(help="A class of a trained model; repeatable. By default each in turn.")
 ]

@@ -112,7 +112,6 @@ class Job:
             raise ValueError("Flux's guidance is part of its network, which takes no --negative-prompt")
         if "num_frames" in parameters and out.suffix.lower() == ".png":
             raise ValueError("a video needs a .npy file or a folder as --out")
-        writer(out, count, ())  # refuses an unknown kind of file before the first sample is made
         pipe.scheduler = DiffsampScheduler.from_config(
             pipe.scheduler.config, seed=self.seed, **_chosen(scheduling)
         )

@@ -6,16 +6,19 @@ from typing import Annotated
 
 import typer
 
+from diffsamp.cli.options import Overwrite
+from diffsamp.jobs.ownership import reserved
 from diffsamp.reproduce import Reproduction
 from diffsamp.shipped import config_path
 from diffsamp.support.errors import check_choice
-from diffsamp.support.files import check_writable, write_text
+from diffsamp.support.files import write_text
 from diffsamp.support.records import read_toml
 from diffsamp.support.tables import markdown_table
 from diffsamp.theory.charts import write_chart
 
 
 def reproduce(
+    context: typer.Context,
     names: Annotated[
         list[str] | None,
         typer.Argument(
@@ -28,6 +31,7 @@ def reproduce(
     out: Annotated[Path, typer.Option(help="A folder for the plots, data and report.")] = Path(
         "out/reproduce"
     ),
+    overwrite: Overwrite = False,
 ) -> None:
     """Measure both papers' figures and claims again, and say where they disagree."""
     config = config or config_path("reproduce.toml")
@@ -36,7 +40,8 @@ def reproduce(
         raise ValueError(f"{config} sets up no experiment")
     for name in names or ():
         check_choice("experiment", name, experiments)
-    check_writable(out / "report.md")
+    charts = (out / f"{name}.{suffix}" for name in names or experiments for suffix in ("png", "json"))
+    context.with_resource(reserved([out / "report.md", *charts], "`diffsamp reproduce`", overwrite))
 
     started, sections, agreements = time.perf_counter(), [], []
     for name in dict.fromkeys(names or experiments):

@@ -4,10 +4,12 @@ import os
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 import typer
 
@@ -17,6 +19,7 @@ from diffsamp.cli.options import (
     Guidance,
     Labels,
     ModelName,
+    Overwrite,
     Seed,
     check_device,
     open_model,
@@ -25,6 +28,7 @@ from diffsamp.cli.options import (
 from diffsamp.distributed import TIMEOUT, DistributedSampler, launched, rank_and_size
 from diffsamp.jobs.identity import job_settings
 from diffsamp.jobs.resuming import job_writer
+from diffsamp.jobs.writers import held
 from diffsamp.methods import DEFAULT_STEPS, METHODS
 from diffsamp.models.base import Model
 from diffsamp.plans import Plan
@@ -32,7 +36,7 @@ from diffsamp.sampling import Sampler
 from diffsamp.shipped import shipped_plan
 from diffsamp.support.errors import ConvergenceWarning, check_choice, check_integer
 from diffsamp.support.pictures import is_image
-from diffsamp.training import TrainedModel
+from diffsamp.training import TrainedModel, from_array
 
 MOST_LABELLED = 10**8  # each sample's label is kept in memory
 
@@ -54,6 +58,7 @@ def sample(
     out: Annotated[
         Path, typer.Option(help="A .png picture, a .npy array, or a folder, which can resume.")
     ] = Path("samples.png"),
+    overwrite: Overwrite = False,
     max_rows: Annotated[int | None, typer.Option(help="Rows in one model call; bounds memory.")] = None,
     precision: Annotated[str, typer.Option(help="fp32, fp16 or bf16.")] = "fp32",
     compile: Annotated[bool, typer.Option(help="Call the model through torch.compile.")] = False,
@@ -76,12 +81,15 @@ def sample(
         if width == "auto" or team is not None or int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise ValueError("--prompt runs in one process, and needs a number for --processors")
         job = pipelines.Job(prompt, options, count, steps, seed, width, tolerance, compile)
+        context.with_resource(held(out, overwrite))
         pipe = pipelines.open_pipeline(model, device, precision)
         job.write(pipe, out, method=method, plan=plan, segments=segments)
         return
     check_device(device)
     context.with_resource(launched(device, timeout))
     target, count, shape = _for_job(open_model(model, device, label, guidance), model, count, out)
+    if not overwrite and _is_training_data(out, target):
+        raise FileExistsError(f"'{model}' was trained on '{out}'; choose another --out, or add --overwrite")
     chosen: Plan | None = None if plan is None else Plan.load(plan)
     if all(option is None for option in (plan, method, segments, tolerance, sweeps)):
         chosen = _shipped(
@@ -107,7 +115,7 @@ def sample(
 
     chosen_by_name = {name: context.params[name] for name in ("seed", "segments", "precision")}
     settings = partial(job_settings, sampler, model, chosen, method, label, chosen_by_name)
-    _write(sampler, out, count, shape, seed, settings)
+    _write(sampler, out, count, shape, seed, settings, overwrite)
 
 
 def _write(
@@ -117,10 +125,11 @@ def _write(
     shape: tuple[int, ...],
     seed: int,
     settings: Callable[[], dict[str, Any]],
+    overwrite: bool,
 ) -> None:
     rounds, started = 0, time.perf_counter()
     warnings.simplefilter("ignore", ConvergenceWarning)  # it becomes the error below
-    with job_writer(out, count, shape, settings) as (write, parts):
+    with job_writer(out, count, shape, settings, overwrite) as (write, parts):
         for chunk in sampler.chunks(count=count, seed=seed, parts=parts, progress=shows_progress()):
             if not chunk.converged:
                 raise ValueError(f"{sampler.sweeps} sweeps did not converge, so nothing more was written")
@@ -143,6 +152,19 @@ def _for_job(model: Model, name: str, count: int | None, out: Path) -> tuple[Mod
         model = model.for_rows(torch.arange(check_integer("count", count, most=MOST_LABELLED)))
     # Pictures are drawn from the network's own scale.
     return model.undecoded() if is_image(shape) and out.suffix.lower() != ".npy" else model, count, shape
+
+
+def _is_training_data(out: Path, model: Model) -> bool:
+    """One model's samples can be another's data, and are then no longer an output to replace."""
+    if not isinstance(model, TrainedModel) or out.suffix.lower() != ".npy" or not out.is_file():
+        return False
+    trained = model.manifest.data
+    with suppress(ValueError, EOFError):  # then it is nobody's data
+        array = np.load(out, mmap_mode="r")
+        if np.shape(array)[:1] == (trained.count,):
+            found = from_array(array).description
+            return (found.shape, found.offset, found.scale) == (trained.shape, trained.offset, trained.scale)
+    return False
 
 
 def _processors(text: str | None) -> int | Literal["auto"] | None:

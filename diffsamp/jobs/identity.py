@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffsamp.models.base import Model
 from diffsamp.plans import Plan, TablePlan
 from diffsamp.sampling import Sampler
 
@@ -20,10 +21,8 @@ def job_settings(
 ) -> dict[str, Any]:
     """The entries of a folder's manifest. `plan` is the one that was given, if any."""
     model, table = sampler.model, plan if isinstance(plan, TablePlan) else None
-    network = getattr(model, "fn", None)
-    weights = network.state_dict().values() if isinstance(network, torch.nn.Module) else None
     return {
-        "model": name if weights is None else _digest(*(part.cpu().float() for part in weights)),
+        "model": model_identity(model, name),
         "schedule": f"{model.schedule} predicting {model.prediction}",
         "plan": table and _digest(table.sigmas, table.weights),
         "plan terms": table and _digest(*_other_terms(table)),
@@ -36,6 +35,14 @@ def job_settings(
         "guidance": model.guidance,
         **others,
     }
+
+
+def model_identity(model: Model, name: str) -> str:
+    """A digest of its weights, or `name` if it has none."""
+    network = getattr(model, "fn", None)
+    if not isinstance(network, torch.nn.Module):
+        return name
+    return _digest(*(part.cpu().float() for part in network.state_dict().values()))
 
 
 def _other_terms(plan: TablePlan) -> list[Tensor]:

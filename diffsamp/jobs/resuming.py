@@ -11,11 +11,21 @@ from typing import Any
 import numpy as np
 
 from diffsamp.distributed import from_first_rank, rank_and_size
-from diffsamp.jobs.writers import CHOOSE_ANOTHER, Write, claim, kind_of, numbered, stored_files, writer
-from diffsamp.support.files import locked, read_config, write_text
+from diffsamp.jobs.writers import (
+    CHOOSE_ANOTHER,
+    MANIFEST,
+    Write,
+    check_unused,
+    held,
+    kind_of,
+    numbered,
+    stored_files,
+    writer,
+)
+from diffsamp.support.files import read_config, write_text
 from diffsamp.support.pictures import is_image
 
-MANIFEST, MANIFEST_VERSION = "diffsamp-job.json", 2
+MANIFEST_VERSION = 2
 
 
 def _discard(chunk: np.ndarray) -> None:
@@ -24,7 +34,7 @@ def _discard(chunk: np.ndarray) -> None:
 
 @contextmanager
 def job_writer(
-    path: Path, count: int, shape: tuple[int, ...], settings: Callable[[], dict[str, Any]]
+    path: Path, count: int, shape: tuple[int, ...], settings: Callable[[], dict[str, Any]], overwrite: bool
 ) -> Iterator[tuple[Write, list[range]]]:
     """A writer, and the samples that it still needs. A folder resumes a job with the same `settings`.
 
@@ -34,10 +44,12 @@ def job_writer(
     write: Write = _discard
     with ExitStack() as stack:
         missing = [range(count)]
-        if rank == 0 and kind_of(path):
-            write = stack.enter_context(writer(path, count, shape))
-        elif rank == 0:
-            missing = stack.enter_context(_resumed(path, count, settings()))
+        if rank == 0:
+            stack.enter_context(held(path, overwrite))
+            if kind_of(path):
+                write = stack.enter_context(writer(path, count, shape))
+            else:
+                missing = _resumed(path, count, settings())
         ends = from_first_rank([end for part in missing for end in (part.start, part.stop)])
         missing = list(map(range, ends[::2], ends[1::2]))
         # One rank cannot encode pictures as fast as eight draw them, and ranks of one machine share its disk.
@@ -48,20 +60,18 @@ def job_writer(
         from_first_rank([])  # waits until all have written
 
 
-@contextmanager
-def _resumed(path: Path, count: int, settings: dict[str, Any]) -> Iterator[list[range]]:
-    """Hold the folder, and yield the samples that it lacks."""
+def _resumed(path: Path, count: int, settings: dict[str, Any]) -> list[range]:
+    """The samples that the folder lacks."""
     if not (path / MANIFEST).exists():
-        claim(path)
-    with locked(path):
-        wanted, files = {"version": MANIFEST_VERSION, "count": count, **settings}, stored_files(path)
-        if files:
-            _check_same_job(path, wanted)
-        else:
-            write_text(path / MANIFEST, json.dumps(wanted, indent=1) + "\n")
-        for leftover in path.glob(".????????????.partial.*"):  # of a process that was killed
-            leftover.unlink()
-        yield list(_gaps(files, count))
+        check_unused(path)
+    wanted, files = {"version": MANIFEST_VERSION, "count": count, **settings}, stored_files(path)
+    if files:
+        _check_same_job(path, wanted)
+    else:
+        write_text(path / MANIFEST, json.dumps(wanted, indent=1) + "\n")
+    for leftover in path.glob(".????????????.partial.*"):  # of a process that was killed
+        leftover.unlink()
+    return list(_gaps(files, count))
 
 
 def _check_same_job(folder: Path, wanted: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Writers that take samples chunk by chunk. None harms an existing file unless the whole job succeeds."""
 
+import io
 import math
 import shutil
 import sys
@@ -11,11 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from diffsamp.support.files import replacing
+from diffsamp.jobs.ownership import reserved
+from diffsamp.support.files import locked, naming_when_full, new_partial, put_in_place, replacing
 from diffsamp.support.pictures import grid_image, is_image, plot_points, to_pixels
 
 Write = Callable[[np.ndarray], None]
 
+MANIFEST = "diffsamp-job.json"
 MOST_GRID_PIXELS = 2**26
 MOST_POINTS = 10**7
 CHOOSE_ANOTHER = "choose another folder, so that two runs do not mix"
@@ -26,12 +29,29 @@ def kind_of(path: Path) -> str:
     return "" if path.is_dir() else path.suffix.lower()
 
 
-def writer(path: Path, count: int, shape: tuple[int, ...]) -> AbstractContextManager[Write]:
-    suffix = kind_of(path)
-    writers = {"": _folder, ".png": _picture, ".npy": _array}
-    if suffix not in writers:
+@contextmanager
+def held(path: Path, overwrite: bool) -> Iterator[None]:
+    """Keep `path` for this run, or refuse it before any sample is made."""
+    if kind_of(path) not in _WRITERS:
         raise ValueError(f"--out must be a .png file, a .npy file or a folder, got '{path}'")
-    return writers[suffix](path, count, shape)
+    if kind_of(path):
+        with reserved([path], "`diffsamp sample`", overwrite):
+            yield
+        return
+    if path.is_file():
+        raise ValueError(f"'{path}' is a file, not a folder")
+    path.mkdir(parents=True, exist_ok=True)
+    with locked(path):
+        yield
+
+
+def writer(path: Path, count: int, shape: tuple[int, ...]) -> AbstractContextManager[Write]:
+    """For a `path` that is `held`."""
+    return _WRITERS[kind_of(path)](path, count, shape)
+
+
+def _report_kept(count: int, path: Path) -> None:
+    print(f"Kept the {count:,} finished samples in {path}.", file=sys.stderr)
 
 
 @contextmanager
@@ -44,51 +64,57 @@ def _picture(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
     def write(chunk: np.ndarray) -> None:
         parts.append(to_pixels(chunk) if is_image(shape) else chunk.reshape(len(chunk), -1)[:, :2].copy())
 
-    with replacing(path) as temporary:
+    def draw(target: Path) -> None:
+        with replacing(target) as temporary:
+            if is_image(shape):
+                grid_image(np.concatenate(parts)).save(temporary)
+            else:
+                plot_points(np.concatenate(parts), temporary)
+
+    try:
         yield write
-        if is_image(shape):
-            grid_image(np.concatenate(parts)).save(temporary)
-        else:
-            plot_points(np.concatenate(parts), temporary)
+    except BaseException:
+        if parts:
+            draw(kept := new_partial(path))
+            _report_kept(sum(map(len, parts)), kept)
+        raise
+    draw(path)
 
 
 @contextmanager
 def _array(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
-    written = 0
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        needed = 4 * count * math.prod(shape)
-        if needed > shutil.disk_usage(temporary).free:
-            raise OSError(f"{count:,} samples need {needed / 1e9:,.1f} GB, more than the disk has free")
+    """The samples grow in a file that is valid after each chunk, so even SIGKILL leaves them."""
+    needed = 4 * count * math.prod(shape)
+    if needed > shutil.disk_usage(path.resolve().parent).free:
+        raise OSError(f"{count:,} samples need {needed / 1e9:,.1f} GB, more than the disk has free")
+    partial, written = new_partial(path), 0
 
-        def write_header() -> None:
-            # NumPy pads the header so that the first dimension can grow in place.
-            file.seek(0)
-            header = {"descr": "<f4", "fortran_order": False, "shape": (written, *shape)}
-            np.lib.format.write_array_header_1_0(file, header)
-
-        def write(chunk: np.ndarray) -> None:
-            nonlocal written
-            file.seek(0, 2)
-            file.write(chunk.astype("<f4").tobytes())
-            written += len(chunk)
-            write_header()
+    def write(chunk: np.ndarray) -> None:
+        nonlocal written
+        header = {"descr": chunk.dtype.str, "fortran_order": False}
+        with naming_when_full(path), partial.open("r+b") as file:
+            if not written:
+                np.lib.format.write_array_header_1_0(file, header | {"shape": (0, *shape)})
+            file.seek(0, io.SEEK_END)
+            file.write(chunk.tobytes())
+            # The header counts only what has been written. NumPy pads it so that it can grow in place.
             file.flush()
+            file.seek(0)
+            np.lib.format.write_array_header_1_0(file, header | {"shape": (written + len(chunk), *shape)})
+            written += len(chunk)
 
-        write_header()
-        try:
-            yield write
-        except BaseException:
-            if written:
-                names = (path.with_suffix(f".partial{number or ''}.npy") for number in counter())
-                file.close()
-                kept = temporary.rename(next(name for name in names if not name.exists()))
-                print(f"Kept the {written:,} finished samples in {kept}.", file=sys.stderr)
-            raise
+    try:
+        yield write
+    except BaseException:
+        if written:
+            _report_kept(written, partial)
+        else:
+            partial.unlink()
+        raise
+    put_in_place(partial, path)
 
 
 def stored_files(folder: Path) -> list[Path]:
-    if folder.is_file():
-        raise ValueError(f"'{folder}' is a file, not a folder")
     files = (file for file in folder.glob("*") if file.stem.isdecimal() and file.suffix in (".png", ".npy"))
     return sorted(files, key=lambda file: int(file.stem))
 
@@ -106,19 +132,25 @@ def numbered(
                 with replacing(folder / f"{index:0{digits}}.png") as temporary:
                     grid_image(pixels[None]).save(temporary)
         else:
+            content = io.BytesIO()  # writing to a file itself, NumPy hides why it failed
+            np.save(content, chunk)
             with replacing(folder / f"{names[0]:0{digits}}.npy") as temporary:
-                np.save(temporary, chunk)
+                temporary.write_bytes(content.getbuffer())
 
     return write
 
 
-def claim(folder: Path) -> None:
+def check_unused(folder: Path) -> None:
     if stored_files(folder):
         raise ValueError(f"'{folder}' already holds samples; {CHOOSE_ANOTHER}")
-    folder.mkdir(parents=True, exist_ok=True)
 
 
 @contextmanager
 def _folder(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
-    claim(path)
+    check_unused(path)
+    # A job that resumed here would take these samples for its own.
+    (path / MANIFEST).unlink(missing_ok=True)
     yield numbered(path, count, shape, counter())
+
+
+_WRITERS = {"": _folder, ".png": _picture, ".npy": _array}
