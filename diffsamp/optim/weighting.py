@@ -6,6 +6,7 @@ the dictionary `msgd`. That one is replaced and never changed in place, since `s
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from diffsamp.optim.rows import PerRow, Seeds, on_host
+from diffsamp.optim import places
+from diffsamp.optim.fitting import early_scale, factors_at
+from diffsamp.optim.rows import PerRow, Seeds, column, on_host
 from diffsamp.optim.weights import checked_m, sample_weights, seeds_for
 
 FORMAT_VERSION = 1
@@ -59,10 +62,7 @@ def attach(
         "law": law,
         "seed": seeds_for(sizes, seed).tolist(),
         "accumulate": _checked_accumulate(accumulate),
-        "steps": 0,
-        "draws": 0,
-        "length": 0,  # of the vector drawn since the last step; 0 if there is none
-        "used": 0,  # entries of that vector
+        **places.NEW,
     }
     optimizer.param_groups[0].update(m=sizes.tolist(), msgd=state)
     Hooks(m if callable(m) else None).register(optimizer)
@@ -81,14 +81,14 @@ def msgd_mean(
 ) -> Tensor:
     """Use in place of `losses.mean()`: it has the same value, and the M-SGD gradient.
 
-    The micro-batches and ranks of a step take their slices of one weight vector. Without gradients nothing
-    is drawn.
+    The micro-batches and ranks of a step take their slices of one weight vector, and further passes
+    before `step()` get the same one. Without gradients nothing is drawn.
 
     Args:
         losses: One loss an example, `(b,)`. For replicas `(R, b)`, and the result is `(R,)`.
         optimizer: An `MSGD`, an attached optimizer, or a wrapper of either.
         accumulate: Overrides the optimizer's setting.
-        n, offset: For unequal chunks: the examples in the whole step, and the index of this chunk's first.
+        n, offset: To weigh unequal chunks as one batch: the examples in the step, and this chunk's first.
         group: The data-parallel ranks, if they are not all ranks.
     """
     if losses.ndim == 0:
@@ -105,63 +105,53 @@ def msgd_mean(
         )
     if not (losses.requires_grad and torch.is_grad_enabled()):
         return losses.mean(-1)
+    # A copy of an attached optimizer has the state without the hooks, and would never draw again.
+    if "_optimizer_step_post_hooks" in vars(optimizer) and "_msgd_hooks" not in vars(optimizer):
+        Hooks(None).register(optimizer)
 
     size = losses.shape[-1]
     accumulate = _checked_accumulate(state["accumulate"] if accumulate is None else accumulate)
-    after, offset = _advance(state, size, accumulate, n, offset, group)
-    factors = _factors(optimizer, after, losses)
+    if state["held"] and next(gradients(optimizer), None) is None:  # zero_grad() began the step anew
+        state = places.next_pass(state)
+    distributed = dist.is_available() and dist.is_initialized()
+    rank, ranks = (dist.get_rank(group), dist.get_world_size(group)) if distributed else (0, 1)
+    if n is None and offset is None:
+        after, place = places.in_turn(state, size, accumulate, rank, ranks)
+    else:
+        after, place = places.as_told(state, size, accumulate, n, offset, ranks)
+    vector = _factors(optimizer, after, losses)
+    factors = None if vector is None else factors_at(vector, place, size)
     optimizer.param_groups[0]["msgd"] = after
-    # A second vector before a step: a GradScaler skipped it, or the caller is accumulating unannounced.
-    redrawn = accumulate == 1 and state["length"] and after["draws"] > state["draws"]
+    # A further pass starts from no gradients, unless the caller is accumulating unannounced.
+    repeated = accumulate == 1 and after["passes"] > state["passes"]
 
     @eager
     def weigh(grad: Tensor) -> Tensor:
-        if redrawn and any(held.any() for held in gradients(optimizer)):
+        if repeated and any(held.any() for held in gradients(optimizer)):
             raise RuntimeError(
                 "gradients are being accumulated over several msgd_mean calls, which would imitate a batch "
                 "larger than m: pass accumulate=K for K micro-batches a step, or add up the terms of the "
                 "loss for each example and call msgd_mean once"
             )
-        return grad if factors is None else (grad * factors.narrow(-1, offset, size)).to(grad.dtype)
+        if accumulate > 1:
+            # Runs when the backward pass ends, as DDP's reduction does.
+            torch.autograd.Variable._execution_engine.queue_callback(partial(_note_gradients, optimizer))
+        return grad if factors is None else (grad * factors).to(grad.dtype)
 
     # The hook goes on a view, so that other uses of `losses` keep their own gradient.
     view = losses.view_as(losses)
     view.register_hook(weigh)
+    if factors is not None and optimizer.param_groups[0].get("line_search_fn"):
+        # A line search needs the value whose gradient this is.
+        return view.mean(-1) + (losses.detach() * (factors - 1)).mean(-1).to(losses.dtype)
     return view.mean(-1)
 
 
-def _advance(
-    state: dict[str, Any],
-    size: int,
-    accumulate: int,
-    n: int | None,
-    offset: int | None,
-    group: "dist.ProcessGroup | None",
-) -> tuple[dict[str, Any], int]:
-    """The state after a chunk of `size` examples, and where the chunk starts in the weight vector."""
-    distributed = dist.is_available() and dist.is_initialized()
-    rank, ranks = (dist.get_rank(group), dist.get_world_size(group)) if distributed else (0, 1)
-    if state["used"] >= state["length"]:
-        length = size * accumulate * ranks if n is None else int(n)
-        state = {**state, "draws": state["draws"] + 1, "length": length, "used": 0}
-    length = state["length"]
-    share = math.ceil(length / accumulate)  # of one micro-batch, over all ranks
-    if n is None and offset is None:
-        # A shorter chunk, as at the end of an epoch, leaves the rest of its slot unused.
-        offset = state["used"] + rank * (share // ranks)
-        if size * ranks > share or offset + size > length:
-            raise ValueError(
-                f"a chunk of {size} losses follows one of {share // ranks} in the same step: "
-                "pass n= and offset= to msgd_mean for unequal chunks"
-            )
-    elif n != length or offset is None or not 0 <= offset <= length - size:
-        raise ValueError(
-            f"pass both n= (the same throughout a step) and offset= (at most n − {size}, the size of the "
-            f"chunk), but got n={n} and offset={offset}"
-        )
-    elif ranks == 1:
-        share = size
-    return {**state, "used": state["used"] + share}, offset
+@eager
+def _note_gradients(optimizer: Optimizer) -> None:
+    """Some trainers keep gradients elsewhere until the step, and their absence then shows nothing."""
+    held = next(gradients(optimizer), None) is not None
+    optimizer.param_groups[0]["msgd"] = _state(optimizer) | {"held": held}
 
 
 def _factors(optimizer: Optimizer, state: dict[str, Any], losses: Tensor) -> Tensor | None:
@@ -207,7 +197,7 @@ class Hooks:
     def before_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            _check_step(optimizer)
+            _close_step(optimizer)
             return None
         start = _state(optimizer)
 
@@ -216,7 +206,7 @@ class Hooks:
             # An optimizer that evaluates the closure again must see the same weights.
             optimizer.param_groups[0]["msgd"] = start
             loss = closure()
-            _check_step(optimizer)
+            _close_step(optimizer)
             return loss
 
         if len(args) > 1:
@@ -227,7 +217,7 @@ class Hooks:
     def after_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
         state, first = _state(optimizer), optimizer.param_groups[0]
         if state["length"]:
-            first["msgd"] = {**state, "steps": state["steps"] + 1, "length": 0, "used": 0}
+            first["msgd"] = places.stepped(state)
             if self.schedule:
                 first["m"] = checked_m(self.schedule(state["steps"] + 1), state["law"]).tolist()
 
@@ -244,6 +234,30 @@ class Hooks:
 
 def gradients(optimizer: Optimizer) -> Iterator[Tensor]:
     return (p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+
+
+def _close_step(optimizer: Optimizer) -> None:
+    """Check the step's gradient, and tame it if it took only a part of its vector."""
+    _check_step(optimizer)
+    state = _state(optimizer)
+    n, used = state["length"], state["used"]
+    if state["slots"] and used % n and (grads := list(gradients(optimizer))):
+        m = np.minimum(checked_m(_shared_m(optimizer), state["law"]), n)
+        if (m < n).any():
+            dtype = torch.promote_types(grads[0].dtype.to_real(), torch.float32)
+            weights = sample_weights(
+                n,
+                m,
+                state["law"],
+                seed=state["seed"],
+                draw=state["draws"] - 1,
+                device=grads[0].device,
+                dtype=dtype,
+            )
+            scale = early_scale(weights, used, m)
+            for grad in grads:
+                grad.mul_(column(scale, grad))
+    optimizer.param_groups[0]["msgd"] = places.closed(state)
 
 
 def _check_step(optimizer: Optimizer) -> None:
@@ -273,7 +287,7 @@ def _state(optimizer: Optimizer) -> dict[str, Any]:
             f"expected an M-SGD optimizer, but got {type(optimizer).__name__}: "
             "use MSGD(params, lr=..., m=...) or attach(optimizer, m=...)"
         )
-    return optimizer.param_groups[0]["msgd"]
+    return places.NEW | optimizer.param_groups[0]["msgd"]  # older checkpoints lack some entries
 
 
 def _shared_m(optimizer: Optimizer) -> PerRow:
