@@ -107,7 +107,9 @@ class DistributedSampler(Sampler):
         own = self._draw(request, dealt[rank // team :: teams], size, rows, progress and rank == 0, callback)
         dtype = torch.float32 if noise is None else torch.promote_types(noise.dtype, torch.float32)
         for first in range(0, len(dealt), teams):
-            samples, facts = torch.zeros(size, *each, dtype=dtype, device=device), [0, 0, 0, 0]
+            # Decoding decides the number type, which a rank without a chunk must match too.
+            samples = self.model.decode(torch.zeros(size, *each, dtype=dtype, device=device))
+            facts = [0, 0, 0, 0]
             for result in islice(own, 1):
                 samples[: len(result.samples)] = result.samples
                 facts = [result.rounds, result.evaluations, result.converged, result.processors]

@@ -52,6 +52,10 @@ def every_case(rank):
     return results
 
 
+def from_a_folder(rank, folder):
+    return distributed.sample(ds.load(folder, device="cpu"), count=3, seed=0, max_rows=1).samples
+
+
 def killed_in_the_third_chunk(rank, command):
     denoise, calls = GaussianMixture.denoise, iter(range(10))
 

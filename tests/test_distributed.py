@@ -21,6 +21,7 @@ import distributed_ranks as jobs
 from diffsamp import distributed
 from diffsamp.cli import main
 from diffsamp.models.targets import ring
+from diffsamp.training import from_array, train
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
 
@@ -81,6 +82,13 @@ def test_four_ranks_share_the_work_and_equal_one_process(tmp_path):
         for result, own_rows in found:
             torch.testing.assert_close(result, expected)
             assert own_rows <= 0.6 * rows
+
+
+@on_linux
+def test_ranks_gather_float64_samples_unrounded(tmp_path):
+    model = train(from_array(1.7e9 + np.arange(50)), tmp_path / "model", steps=1, width=8, device="cpu")
+    for samples in run_ranks(jobs.from_a_folder, 2, tmp_path, tmp_path / "model"):
+        torch.testing.assert_close(samples, ds.sample(model, count=3, seed=0).samples, rtol=0, atol=1e-3)
 
 
 @on_linux

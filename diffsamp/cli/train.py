@@ -8,6 +8,7 @@ import typer
 from diffsamp import training
 from diffsamp.cli.options import Device, check_device
 from diffsamp.training.loop import SAVE_EVERY
+from diffsamp.training.tables import TableOptions
 
 
 def train(
@@ -19,6 +20,15 @@ def train(
     ] = None,
     key: Annotated[str | None, typer.Option(help="The array of a .npz file that holds the data.")] = None,
     size: Annotated[int | None, typer.Option(help="Scale and crop a folder's pictures to this side.")] = None,
+    header: Annotated[
+        bool | None, typer.Option(help="Whether a table's first row names its columns.")
+    ] = None,
+    delimiter: Annotated[str | None, typer.Option(help="The character between a table's cells.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="A table's decimal mark, '.' or ','.")] = None,
+    skip_lines: Annotated[int, typer.Option(help="Lines to leave out at the top of a table.")] = 0,
+    totals: Annotated[bool | None, typer.Option(help="Whether to leave out a table's last row.")] = None,
+    ignore: Annotated[list[str] | None, typer.Option(help="A column to leave out; repeatable.")] = None,
+    exact_labels: Annotated[bool, typer.Option(help="Take labels such as a and A for two classes.")] = False,
     objective: Annotated[str | None, typer.Option(help="flow (the default) or score.")] = None,
     optimizer: Annotated[str | None, typer.Option(help="adamw (the default), sgd or msgd.")] = None,
     m: Annotated[float | None, typer.Option(help="M-SGD: add the gradient noise of this batch size.")] = None,
@@ -40,8 +50,9 @@ def train(
     check_device(device)
     # Settings that were left out follow the data, or the run that is resumed.
     chosen = {name: context.params[name] for name in training.Settings.model_fields}
+    table = {name: context.params[name] for name in TableOptions.model_fields} | {"ignore": ignore or ()}
     training.train(
-        training.read_data(data, labels, key=key, size=size),
+        training.read_data(data, labels, key=key, size=size, **table),
         out,
         resume=resume,
         save_every=save_every,

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from diffsamp.support.records import Record
 from diffsamp.training.folders import read_pictures
-from diffsamp.training.tables import read_table
+from diffsamp.training.labels import classes_of, composed, folded
+from diffsamp.training.tables import TableOptions, read_table
 
-MOST_CLASSES = 10_000
+BLOCK_VALUES = 2**22  # standardised at a time, in float64
 
 
 class Description(Record):
@@ -49,6 +51,27 @@ class Dataset:
         values = self.values[rows]
         return values / 127.5 - 1 if values.dtype == torch.uint8 else values
 
+    def described_as(self, stored: Description) -> "Dataset | None":
+        """This data under a checkpoint's names and order of classes, or None if it is other data."""
+        own, labels = self.description, self.labels
+        if own == stored:
+            return self
+        if labels is not None:
+            known = {composed(name): index for index, name in enumerate(stored.classes)}
+            alike = {_loosely(name): index for name, index in known.items()}
+            order = [known.get(name, alike.get(_loosely(name), -1)) for name in own.classes]
+            labels = torch.tensor(order)[labels]
+        digest = _digest(self.values.numpy(), None if labels is None else labels.numpy())
+        found = own.model_copy(
+            update={"classes": stored.classes, "columns": stored.columns, "digest": digest}
+        )
+        return Dataset(self.values, labels, stored) if found == stored else None
+
+
+def _loosely(name: str) -> str:
+    """Older checkpoints call a table's class 01 "1", and its class 1.0 "1.0"."""
+    return folded(name).lstrip("0")
+
 
 def listed(names: Sequence[str], most: int = 12) -> str:
     return ", ".join(map(repr, names[:most])) + (", …" if len(names) > most else "")
@@ -68,12 +91,8 @@ def from_array(data: ArrayLike, labels: ArrayLike | None = None, columns: Sequen
         offset, scale = (low + high) / 2, (high - low) / 2
         if array.ndim == 2:
             offset, scale = array.mean(0, dtype=float), array.std(0, dtype=float) * (low < high)
-        along = (-1, *[1] * (array.ndim - 2))
-        values = np.subtract(array, offset.reshape(along), out=np.empty(array.shape, np.float32))
-        values /= np.where(scale > 0, scale, 1).reshape(along)
-    classes, indices = ((), None) if labels is None else _classes(np.asarray(labels), len(array))
-    digest = hashlib.sha256(values.data)
-    digest.update(b"" if indices is None else indices.tobytes())
+        values = _standardised(array, offset, scale)
+    classes, indices = ((), None) if labels is None else classes_of(np.asarray(labels), len(array))
     description = Description(
         shape=array.shape[1:],
         count=len(array),
@@ -81,9 +100,28 @@ def from_array(data: ArrayLike, labels: ArrayLike | None = None, columns: Sequen
         columns=tuple(columns),
         offset=tuple(offset.tolist()),
         scale=tuple(scale.tolist()),
-        digest=digest.hexdigest(),
+        digest=_digest(values, indices),
     )
     return Dataset(torch.from_numpy(values), None if indices is None else torch.tensor(indices), description)
+
+
+def _standardised(array: np.ndarray, offset: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    along, values = (-1, *[1] * (array.ndim - 2)), np.empty(array.shape, np.float32)
+    # The scale's power of two goes first, which is exact, so that data beyond float32's range fits.
+    fraction, exponent = np.frexp(np.where(scale > 0, scale, 1).reshape(along))
+    rows = max(1, BLOCK_VALUES // array[0].size)
+    for first in range(0, len(array), rows):
+        values[first : first + rows] = np.ldexp(
+            array[first : first + rows] - offset.reshape(along), -exponent
+        )
+    values /= fraction
+    return values
+
+
+def _digest(values: np.ndarray, indices: np.ndarray | None) -> str:
+    digest = hashlib.sha256(values.data)
+    digest.update(b"" if indices is None else indices.tobytes())
+    return digest.hexdigest()
 
 
 def _samples_first(array: np.ndarray) -> np.ndarray:
@@ -98,26 +136,13 @@ def _samples_first(array: np.ndarray) -> np.ndarray:
     return array.transpose(0, 3, 1, 2) if channels_last else array
 
 
-def _classes(labels: np.ndarray, count: int) -> tuple[tuple[str, ...], np.ndarray]:
-    """The sorted class names, and each sample's index among them."""
-    if labels.shape not in ((count,), (count, 1)):
-        raise ValueError(f"{count:,} samples need one label each, but the labels have shape {labels.shape}")
-    if labels.dtype.kind == "f":
-        if not (np.isfinite(labels) & (labels == labels.round())).all():
-            raise ValueError("labels must be whole numbers or names, but some are fractions or NaN")
-        labels = labels.astype(np.int64)
-    names, indices = np.unique(labels.ravel(), return_inverse=True)
-    if len(names) > MOST_CLASSES:
-        raise ValueError(f"the labels name {len(names):,} classes; the most is {MOST_CLASSES:,}")
-    return tuple(names.astype(str).tolist()), indices.astype(np.int64)
-
-
 def read_data(
     path: str | os.PathLike[str],
     labels: str | os.PathLike[str] | None = None,
     *,
     key: str | None = None,
     size: int | None = None,
+    **table_options: Any,
 ) -> Dataset:
     """Read a .npy or .npz array, a CSV table, or a folder of pictures whose subfolders are classes.
 
@@ -125,6 +150,7 @@ def read_data(
         labels: a column of the table, an array in the .npz file, or a .npy file.
         key: the array of a .npz file that holds the data.
         size: the side of the square that a folder's pictures are scaled and cropped to.
+        table_options: the fields of `TableOptions`, for a table that can be read in two ways.
     """
     path, name = Path(path), None if labels is None else os.fspath(labels)
     if not path.exists():
@@ -134,6 +160,9 @@ def read_data(
         raise ValueError("size applies to a folder of pictures")
     if key is not None and kind != ".npz":
         raise ValueError("key applies to a .npz file")
+    options = TableOptions.checked(table_options, "bad table option")
+    if options != TableOptions() and kind not in (".csv", ".tsv"):
+        raise ValueError(f"{next(iter(options.model_dump(exclude_defaults=True)))} applies to a table")
     if kind == "folder":
         if name is not None:
             raise ValueError("the labels of a folder of pictures are the names of its subfolders")
@@ -142,7 +171,7 @@ def read_data(
     if name is not None and name.lower().endswith(".npy"):
         classes, name = _read_array(Path(name)), None
     if kind in (".csv", ".tsv"):
-        values, column, columns = read_table(path, name)
+        values, column, columns = read_table(path, name, options)
         return from_array(values, classes if name is None else column, columns)
     if kind not in (".npy", ".npz"):
         raise ValueError(f"{path} must be a .npy, .npz, .csv or .tsv file, or a folder of pictures")

@@ -17,6 +17,7 @@ from diffsamp.support.devices import default_device
 from diffsamp.support.errors import check_positive
 from diffsamp.training.checkpoints import claimed
 from diffsamp.training.data import Dataset
+from diffsamp.training.health import Health
 from diffsamp.training.model import TrainedModel
 from diffsamp.training.settings import Settings
 from diffsamp.training.trainer import Trainer
@@ -50,10 +51,10 @@ def train(
     with claimed(folder, resume) as stored:
         if stored is None:
             chosen = Settings.for_shape(data.description.shape, settings)
-        elif stored.data != data.description:
+        elif (same := data.described_as(stored.data)) is None:
             raise ValueError(f"{folder} was trained on other data or labels: {stored.data}")
         else:
-            chosen = stored.settings.resumed(settings)
+            data, chosen = same, stored.settings.resumed(settings)
         trainer = Trainer(data, chosen, torch.device(device or default_device()))
         if stored is not None:
             trainer.restore(folder, stored)
@@ -70,7 +71,14 @@ def _run(trainer: Trainer, folder: Path, save_every: float, progress: bool) -> N
         if progress:
             tqdm.write(text, sys.stderr)
 
+    def refusal(what: str) -> FloatingPointError:
+        kept = f"{folder} keeps step {saved_step:,}" if saved_step else "nothing was saved"
+        return FloatingPointError(
+            f"training diverged by step {trainer.step:,} ({what}), so {kept}; try a lower --lr"
+        )
+
     steps, saved_at, losses = trainer.settings.steps, time.monotonic(), []
+    health, saved_step = Health(trainer), trainer.step
     size = sum(weight.numel() for weight in trainer.weights)
     say(f"Training {size:,} parameters on {trainer.data.description}.")
     bar = tqdm(
@@ -85,16 +93,21 @@ def _run(trainer: Trainer, folder: Path, save_every: float, progress: bool) -> N
             if not saving and trainer.step % REPORT_STEPS:
                 continue
             losses = losses[-REPORT_STEPS:]
-            loss = torch.stack(losses).mean()
-            if not (loss.isfinite() and trainer.is_finite()):
-                raise FloatingPointError(
-                    f"training diverged by step {trainer.step:,}, which was not saved; try a lower --lr"
-                )
+            loss = float(torch.stack(losses).mean())
+            if health.has_diverged(loss):
+                raise refusal(f"the loss is {loss:.3g}")
             bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-            if saving:
+            if not saving:
+                continue
+            if (setback := health.setback()) is None:
                 trainer.save(folder)
-                saved_at = time.monotonic()
+                saved_step = trainer.step
                 say(f"Saved step {trainer.step:,} of {steps:,} in {folder} (loss {loss:.4f}).")
+            elif stopping or trainer.step == steps:
+                raise refusal(setback)
+            else:  # a spike may pass
+                say(f"Did not save step {trainer.step:,}, since {setback}.")
+            saved_at = time.monotonic()
             if stopping:
                 say("Stopped. Add --resume to go on.")
                 break

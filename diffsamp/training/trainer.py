@@ -4,7 +4,7 @@ import copy
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffsamp.optim import MSGD, attach, msgd_mean
 from diffsamp.support.devices import upload
@@ -19,6 +19,7 @@ from diffsamp.training.settings import Settings
 WARMUP_STEPS = 100
 MOST_GRADIENT_NORM = 1.0
 MOMENTUM = 0.9
+PROBE_BATCHES, PROBE_ROWS = 8, 32
 
 
 def make_optimizer(parameters: list[Tensor], settings: Settings) -> torch.optim.Optimizer:
@@ -43,9 +44,9 @@ class Trainer:
         self.averages: list[Tensor] = list(self.average.parameters())
         self.optimizer = make_optimizer(self.weights, settings)
 
-    def _draw(self) -> list[Tensor | None]:
-        """The next batch: input, time, labels and wanted output."""
-        count, key = self.settings.batch, sample_keys(self.settings.seed, range(self.step, self.step + 1))
+    def _draw(self, step: int, count: int) -> list[Tensor | None]:
+        """A step's batch: input, time, labels and wanted output."""
+        key = sample_keys(self.settings.seed, range(step, step + 1))
         generator = torch.Generator().manual_seed(int(key))
         rows = torch.randint(len(self.data.values), (count,), generator=generator)
         data = self.data.batch(rows)
@@ -61,13 +62,25 @@ class Trainer:
         batch = x, time, labels, target
         return [part if part is None else upload(part, self.device) for part in batch]
 
+    def _losses(self, network: nn.Module, batch: list[Tensor | None]) -> Tensor:
+        *inputs, target = batch
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.precision == "bf16"):
+            output = network(*inputs)
+        return (output.float() - target).square().flatten(1).mean(1)
+
+    @torch.no_grad()
+    def probe_losses(self) -> list[float]:
+        """Of the averaged and of the raw weights, always on the same examples."""
+        batches = (self._draw(step, PROBE_ROWS) for step in range(PROBE_BATCHES))
+        losses = [
+            self._losses(network, batch) for batch in batches for network in (self.average, self.network)
+        ]
+        return torch.stack(losses).view(-1, 2, PROBE_ROWS).mean((0, 2)).tolist()
+
     def advance(self) -> Tensor:
         """Take a step, and return its loss."""
         settings, optimizer = self.settings, self.optimizer
-        *inputs, target = self._draw()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
-            output = self.network(*inputs)
-        losses = (output.float() - target).square().flatten(1).mean(1)
+        losses = self._losses(self.network, self._draw(self.step, settings.batch))
         loss = losses.mean() if settings.m is None else msgd_mean(losses, optimizer)
         optimizer.zero_grad()
         loss.backward()

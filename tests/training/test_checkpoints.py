@@ -94,6 +94,8 @@ def test_a_crash_between_files_loses_only_that_checkpoint(tmp_path, monkeypatch,
         (VECTORS, {"resume": True, "objective": "score"}, "objective flow, which cannot change"),
         (VECTORS, {"resume": True, "steps": 1}, "already at step 2"),
         (VECTORS, {"resume": True, "steps": 99, "lr": 1e30}, "diverged by step 50"),
+        (VECTORS, {"resume": True, "steps": 40, "lr": 20}, "diverged by step 40 .* keeps step 2"),
+        (VECTORS, {"resume": True, "steps": 9, "lr": 200, "save_every": 0}, "diverged .* keeps step 2"),
     ],
 )
 def test_a_run_is_never_spoilt(tmp_path, data, options, cause):
@@ -102,6 +104,36 @@ def test_a_run_is_never_spoilt(tmp_path, data, options, cause):
     with pytest.raises((ValueError, FloatingPointError), match=cause):
         train(data, tmp_path, **options)
     assert contents(tmp_path) == before
+
+
+def test_weights_that_got_worse_are_not_saved_but_a_spike_may_pass(tmp_path, monkeypatch, capsys):
+    advance = Trainer.advance
+
+    def spiking(trainer):
+        loss = advance(trainer)
+        trainer.averages[-1].add_(3.0 if trainer.step == 3 else 0.0)
+        return loss
+
+    monkeypatch.setattr(Trainer, "advance", spiking)
+    with pytest.raises(FloatingPointError, match=r"the loss rose from .* keeps step 2"):
+        train(VECTORS, tmp_path, steps=3, save_every=0, **SMALL)
+    assert train(VECTORS, tmp_path, steps=8, save_every=0, resume=True, device="cpu").manifest.step == 8
+    assert "Did not save step 3" in capsys.readouterr().err
+
+
+def test_a_run_resumes_under_the_class_names_that_it_stored(tmp_path):
+    def labelled(*names):
+        return from_array(VECTORS.values, np.resize(names, 20))
+
+    train(labelled("e", "f"), tmp_path, steps=1, **SMALL)
+    manifest = tmp_path / "diffsamp.json"
+    manifest.write_text(manifest.read_text().replace('"e"', '"e\\u0301"'))
+    with pytest.raises(ValueError, match="other data"):
+        train(labelled("f", "é"), tmp_path, steps=2, resume=True, device="cpu")
+    model = train(labelled("é", "f"), tmp_path, steps=2, resume=True, device="cpu")
+    assert model.classes == ("e\u0301", "f")
+    x = ds.randn((1, 3), 0)
+    assert torch.equal(model.labelled("é").denoise(x, 1.0), model.labelled("e\u0301").denoise(x, 1.0))
 
 
 def test_a_folder_in_other_use_is_refused(tmp_path):

@@ -106,7 +106,7 @@ def test_a_first_row_is_data_unless_it_is_a_header(tmp_path, header):
     ("text", "label", "cause"),
     [
         (TABLE, None, "line 2, column 'kind': 'b' .* --labels"),
-        (TABLE, "Kind", "column named 'Kind'"),
+        (TABLE, "type", "column named 'type'"),
         (TABLE.replace("900", ""), "kind", "line 3, column 'income'"),
         (TABLE.replace("900,", ""), "kind", "line 3 has 2 cells"),
         ("kind,x\na,1\n,2\n", "kind", "line 3 has no label"),

@@ -105,6 +105,23 @@ def test_a_guided_model_is_calibrated_and_benchmarked(labelled, capsys):
     assert "fitted for guidance 2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("offset", "width", "dtype"),
+    [(1.7e9, 50, "float64"), (0, 1e45, "float64"), (0, 1e-50, "float64"), (2000, 50, "float32")],
+)
+def test_samples_are_float64_where_float32_cannot_hold_the_data(offset, width, dtype):
+    data = offset + width * np.random.default_rng(0).random(500)
+    model = train(from_array(data), "model", steps=60, batch=256, width=16, device="cpu")
+    assert run("sample model --count 300 --out a.npy") == run("sample model --count 300 --out folder") == 0
+    returned = ds.sample(model, count=300, seed=0).samples.numpy()
+    for samples in returned, np.load("a.npy"), np.load("folder/000000.npy"):
+        assert samples.dtype == dtype
+        assert len(np.unique(samples)) > 295
+        np.testing.assert_allclose(
+            np.quantile((samples - offset) / width, [0.25, 0.75]), [0.25, 0.75], atol=0.1
+        )
+
+
 def test_a_folder_of_pictures_is_learnt_by_class():
     colours = {"blue": (20, 40, 220), "red": (230, 30, 30)}
     for name, colour in colours.items():
