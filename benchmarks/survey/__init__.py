@@ -1,0 +1,1 @@
+"""DiffsampScheduler in every diffusers pipeline that has a tiny model: python -m benchmarks.survey --help."""
