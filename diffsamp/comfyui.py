@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from diffsamp.k_diffusion import plain_schedule, sample_diffsamp
-from diffsamp.methods import METHODS, make_plan
+from diffsamp.methods import METHODS, MOST_DISTILLED_STEPS, make_plan
 from diffsamp.methods.grids import restarted
 from diffsamp.plans import Plan
 from diffsamp.schedules import DiscreteSchedule, NoiseSchedule
 from diffsamp.support.seeds import randn
 
 CATEGORY = "sampling/custom_sampling/diffsamp"
+DEFAULT = "default"  # auto, or Euler for a run so short that the model may be distilled
 PLANS = "diffsamp_plans"  # a folder under ComfyUI's models/
 
 
@@ -28,6 +29,9 @@ def _trained_schedule(sampling: Any) -> NoiseSchedule:
     """The noise schedule that a `model_sampling` object describes."""
     from comfy.model_sampling import CONST
 
+    for kind in type(sampling).__mro__:
+        if kind.__name__.startswith("IMG_TO_IMG"):
+            raise ValueError(f"this model's sampling is {kind.__name__}, which does not start from noise")
     table = sampling.sigmas.detach().cpu().double()
     if isinstance(sampling, CONST):
         middle = float(table[len(table) // 2 - 1])  # time ½, after the shift
@@ -82,7 +86,8 @@ def sample(
         )
 
     schedule = trained if trained.kind == "flow" else None
-    if plan is None and isinstance(trained, DiscreteSchedule):
+    is_euler = options.get("method") is None and len(sigmas) - 1 <= MOST_DISTILLED_STEPS
+    if plan is None and isinstance(trained, DiscreteSchedule) and not is_euler:
         schedule = _rounding_schedule(trained, sigmas)
     return sample_diffsamp(
         model, x, sigmas, extra_args, noise_sampler=noise, plan=plan, schedule=schedule, **options
@@ -108,11 +113,18 @@ class DiffsampSampler:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        methods = [method for method in METHODS if method != "paper"]  # it cannot follow given sigmas
+        methods = [
+            DEFAULT,
+            *(method for method in METHODS if method != "paper"),
+        ]  # it cannot follow given sigmas
         return {"required": {"method": (methods,), "segments": ("INT", {"default": 1, "min": 1, "max": 100})}}
 
-    def build(self, method: str = "auto", segments: int = 1) -> tuple[Any]:
-        return (_sampler(method=method, segments=None if segments == 1 else segments),)
+    def build(self, method: str = DEFAULT, segments: int = 1) -> tuple[Any]:
+        return (
+            _sampler(
+                method=None if method == DEFAULT else method, segments=None if segments == 1 else segments
+            ),
+        )
 
 
 class DiffsampSigmas:

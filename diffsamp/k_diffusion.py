@@ -9,7 +9,8 @@ from torch import Tensor
 from tqdm.auto import trange
 
 from diffsamp.engine import Stepper, bind
-from diffsamp.methods import make_plan
+from diffsamp.engine.run import check_state
+from diffsamp.methods import MOST_DISTILLED_STEPS, make_plan
 from diffsamp.plans import Plan
 from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
 from diffsamp.support.devices import upload
@@ -40,12 +41,14 @@ def sample_diffsamp(
     """Take `x` from `sigmas[0]` to `sigmas[-1]`, with one call of the denoiser `model` for each interval.
 
     Args:
-        method: auto (the default), ddim, dpm++2m, unipc or ipndm, which call the model at `sigmas`; or
-            midpoint, which takes from them their range and number.
+        method: auto, ddim, dpm++2m, unipc or ipndm, which call the model at `sigmas`; or midpoint, which
+            takes from them their range and number. By default auto, but up to 8 calls Euler's method,
+            since the model may be distilled for those.
         segments, seed: for midpoint. Without a seed or a `noise_sampler`, each row's noise follows from `x`.
         plan: a calibrated plan, in place of `method`; `sigmas` must be its `levels()`.
         schedule: for a model of another convention, such as `NoiseSchedule.flow()`; `sigmas` are its times.
     """
+    check_state(x, "x")
     times = torch.as_tensor(sigmas).detach().cpu().double()
     if len(times) < 2:
         return x
@@ -56,7 +59,8 @@ def sample_diffsamp(
     seed = (extra_args or {}).get("seed") if seed is None else seed
     if plan is None:
         options: dict[str, Any] = {} if segments is None else {"segments": segments}
-        plan = make_plan(schedule, method or "auto", sigmas=levels, schedule_seed=seed or 0, **options)
+        method = method or ("ddim" if len(levels) - 1 <= MOST_DISTILLED_STEPS else "auto")
+        plan = make_plan(schedule, method, sigmas=levels, schedule_seed=seed or 0, **options)
     elif method is not None or segments is not None:
         raise ValueError("the plan already sets the method")
     else:
@@ -65,10 +69,11 @@ def sample_diffsamp(
         None if seed is None or not plan.noisy else sample_keys(resolve_seed(seed), range(len(x)), x.device)
     )
     run = Stepper(bind(plan, schedule, "sample"), x, keys, scaled=True, input_dtype=x.dtype)
-    called_at = schedule.seen_time(torch.from_numpy(plan.levels())) if noise_sampler and plan.noisy else times
+    called_at = schedule.seen_time(torch.from_numpy(plan.levels()))
+    extra_args = _listing(extra_args or {}, called_at)
     for index in trange(plan.rounds, disable=disable):
         x, sigma, noise = run.x, run.time, None
-        denoised = model(x, sigma, **(extra_args or {}))
+        denoised = model(x, sigma, **extra_args)
         if callback is not None:
             callback({"x": x, "i": index, "sigma": sigma[0], "sigma_hat": sigma[0], "denoised": denoised})
         if noise_sampler is not None and index in plan.noisy:
@@ -76,6 +81,18 @@ def sample_diffsamp(
             noise = noise_sampler(upload(called_at[index + 1], x.device, sigma.dtype), sigma[0])
         run.advance(denoised, noise)
     return run.samples.to(x.dtype)
+
+
+def _listing(extra_args: Mapping[str, Any], sigmas: Tensor) -> Mapping[str, Any]:
+    """ComfyUI looks each call's level up in a list that it passes, so that must hold the levels as moved."""
+    options = extra_args.get("model_options", {})
+    listed = options.get("transformer_options", {}).get("sample_sigmas")
+    if listed is None or (
+        listed.shape == sigmas.shape and torch.allclose(listed.cpu().double(), sigmas, rtol=1e-5)
+    ):
+        return extra_args
+    inner = options["transformer_options"] | {"sample_sigmas": sigmas.to(listed)}
+    return {**extra_args, "model_options": options | {"transformer_options": inner}}
 
 
 def _check_grid(plan: Plan, schedule: NoiseSchedule, times: Tensor) -> None:

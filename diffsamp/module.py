@@ -12,13 +12,15 @@ from diffsamp.engine import Binding, Run, Stepper, start_run
 from diffsamp.engine.binding import state_dtype
 from diffsamp.engine.graphs import Graphs, Inputs, can_capture
 from diffsamp.engine.host_watch import HostWatch
-from diffsamp.engine.snapshot import Snapshot
+from diffsamp.engine.run import check_state
 from diffsamp.methods import RANDOM_METHODS, MethodOptions, chosen_plan
 from diffsamp.models.base import Model, check_model
 from diffsamp.models.conditioning import Conditioning, check_rows, placed, tiled
+from diffsamp.models.modes import in_eval_mode, outermost_modules
 from diffsamp.models.network import Network
+from diffsamp.models.snapshot import Snapshot
 from diffsamp.plans import Plan
-from diffsamp.sampling.request import check_noise, check_shape
+from diffsamp.sampling.request import check_shape
 from diffsamp.support.memo import Memo, is_tracing
 
 
@@ -34,7 +36,7 @@ class SamplerModule(nn.Module):
         if isinstance(model, Network) and isinstance(model.fn, nn.Module):
             self.network = model.fn
             self.training = model.fn.training
-        self._graphs = Memo()
+        self._graphs, self._networks = Memo(), outermost_modules(model.sources())
         with torch.inference_mode(False):
             self._binding = Binding(plan, model.schedule, model.prediction, plan.rounds)
         self._place_plan()
@@ -58,7 +60,7 @@ class SamplerModule(nn.Module):
     def forward(self, noise: Tensor, **conditioning: Any) -> Tensor:
         """The samples that unit Gaussian `noise`, (count, ...), leads to."""
         model = self.model
-        check_shape(model, check_noise(noise).shape)
+        check_shape(model, check_state(noise, "noise").shape)
         if self.plan.fitted_for is not None:
             self.plan.fitted_for.check_shape(noise.shape[1:])
         inputs = placed(model.conditioning_with(conditioning), noise.device)
@@ -72,7 +74,8 @@ class SamplerModule(nn.Module):
         return model.decode(samples)
 
     def _finish(self, run: Run, conditioning: Conditioning) -> Tensor:
-        return run.finish(self.model.caller(tiled(conditioning, run.width), run.shape[0] * run.width))
+        call = self.model.caller(tiled(conditioning, run.width), run.shape[0] * run.width)
+        return in_eval_mode(self._networks, lambda: run.finish(call))
 
     def _fused(self, noise: Tensor, conditioning: Conditioning) -> Tensor:
         return self._finish(start_run(self._binding, noise, input_dtype=self.model.input_dtype), conditioning)

@@ -16,6 +16,7 @@ from diffsamp.engine.driver import Driver
 from diffsamp.engine.frame import Frame
 from diffsamp.models.base import per_row
 from diffsamp.models.conditioning import placed, select
+from diffsamp.models.modes import evaluating
 from diffsamp.plans import DENOISED, TablePlan
 from diffsamp.schedules import NoiseSchedule
 from diffsamp.schedules.predictions import to_denoised
@@ -56,7 +57,8 @@ def fit_weights(teacher: Teacher, levels: np.ndarray, count: int, aim: np.ndarra
         sigma = per_row(levels.repeat_interleave(count), states)
         alpha = schedule.alpha(sigma)
         x, time = alpha.float() * states, schedule.seen_time(sigma.flatten()).float()
-        output = call(x.to(teacher.device, copy=True), time.to(teacher.device)).cpu()
+        with evaluating(model.sources()):
+            output = call(x.to(teacher.device, copy=True), time.to(teacher.device)).cpu()
         return to_denoised(model.prediction, x, output, sigma, alpha).float()
 
     sigma_by_round = torch.from_numpy(sigmas)

@@ -55,7 +55,11 @@ class _Probe(DiffsampScheduler):
     ) -> None:
         super().set_timesteps(num_inference_steps, device, timesteps, sigmas, mu)
         if self.time is not None:
-            self.timesteps = torch.full_like(self.timesteps, self.time)
+            self.timesteps = torch.full_like(
+                self.timesteps,
+                self.time,
+                dtype=torch.int64 if self.config.integer_timesteps else torch.float32,
+            )
 
     def _in_place_of(self, sample: Tensor) -> Tensor:
         """Guidance's copies included."""
@@ -98,7 +102,7 @@ class PipelineModel(Model):
         self._prompts = next(listed, options.get("batch_size", 1))
         self._prepared = Memo(BATCHES_KEPT)
         # The method plays no part: it only lays out the timesteps that the pipeline asks for.
-        self._scheduler = _Probe.from_config(pipe.scheduler.config, method="ddim")
+        self._scheduler = _Probe.from_config(pipe.scheduler.config, method="ddim", keep_grid=False)
         self._encoded: list[list[Any]] = []  # for each prompt, what each call of `encode_prompt` gave
         for index in range(self._prompts):
             asked, answer = self._ask((index,), None, None)

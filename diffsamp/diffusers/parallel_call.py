@@ -64,20 +64,30 @@ class ParallelPipeline:
 
     def _loop(self, relay: Relay, start: Tensor) -> Generator[Request, Tensor, Tensor]:
         scheduler = relay.scheduler
-        whole = plan = scheduler.plan_for(start)
+        # Wan's video-to-video tells where it starts only by how many timesteps it takes.
+        left = getattr(relay.pipe, "_num_timesteps", None) if "video" in relay.options else None
+        whole = plan = scheduler.plan_for(start, None if left is None else scheduler.timesteps[-left])
         if relay.options.get("denoising_end") is not None and relay.pipe.num_timesteps < plan.rounds:
             if plan.noisy or plan is scheduler.plan:
                 raise ValueError("denoising_end cannot cut short a calibrated plan or a run with segments")
             plan = FirstRounds(plan, relay.pipe.num_timesteps)
         binding = bind(plan, scheduler.schedule, scheduler.prediction)
-        run = start_run(binding, start, processors=self.processors, tolerance=self.tolerance, scaled=True)
+        timeline = scheduler.timeline
+        run = start_run(
+            binding,
+            start / timeline.latent_scale(timeline.first),
+            processors=self.processors,
+            tolerance=self.tolerance,
+            scaled=True,
+        )
         while not run.done:
             output = yield Request(run.x, run.time)
             if plan.noisy and not run.rounds and relay.generator is not None:
                 run.keys = generator_keys(relay.generator, start)
             run.advance(output)
         self.rounds, self.evaluations = run.rounds, run.evaluations
-        return scheduler.result(run.samples) if plan is whole else run.samples
+        samples = scheduler.result(run.samples) if plan is whole else run.samples
+        return samples * timeline.latent_scale(timeline.first + plan.rounds)
 
 
 def parallel(

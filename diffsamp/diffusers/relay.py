@@ -90,7 +90,10 @@ class Relay:
 
         inputs = select(given)
         inputs[:, : x.shape[1]] = torch.cat([x] * copies)  # an inpainting network has further channels
-        time = time.repeat(copies).to(timestep.dtype)
+        time = time.repeat(copies)
+        # A stock grid may come as integers, but a parallel plan's other nodes need not be whole.
+        if timestep.is_floating_point() or self.scheduler.config.integer_timesteps:
+            time = time.to(timestep.dtype)
         if timestep.ndim == 2:  # one for each token
             time = time[:, None].expand(-1, timestep.shape[1])
         swapped = inputs, time / 1000 if "img_ids" in kwargs else time

@@ -1,10 +1,12 @@
 """The engine's step-at-a-time form as a diffusers scheduler."""
 
+import copy
+import itertools
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,22 +16,23 @@ from diffusers.schedulers.scheduling_utils import KarrasDiffusionSchedulers
 from diffusers.utils import BaseOutput
 from torch import Tensor
 
-from diffsamp.diffusers import stock
+from diffsamp.diffusers import configs, stock
 from diffsamp.diffusers.calls import current_call, guidance
-from diffsamp.diffusers.timeline import Timeline
-from diffsamp.engine import Stepper, bind
-from diffsamp.methods import METHODS, RANDOM_METHODS
+from diffsamp.diffusers.stepping import Stepping
+from diffsamp.diffusers.stock_grid import Request
+from diffsamp.diffusers.timeline import LARGEST_SCALE, Timeline, Timestep
+from diffsamp.engine.run import check_state
+from diffsamp.methods import METHODS, MOST_DISTILLED_STEPS, RANDOM_METHODS
 from diffsamp.models.base import per_row
 from diffsamp.models.network import prediction_part
 from diffsamp.plans import Plan, TablePlan
 from diffsamp.schedules import NoiseSchedule
-from diffsamp.schedules.predictions import check_prediction, conversions, prediction_from_config, to_denoised
+from diffsamp.schedules.predictions import check_prediction, prediction_from_config, to_denoised
 from diffsamp.support.devices import upload
 from diffsamp.support.errors import check_choice, check_integer
 
-VERSION = 1
-CONFIG_DEFAULTS: dict[str, Any] = stock.KEYS_READ | {"stock_scheduler": None, "diffsamp_version": VERSION}
 Generators = torch.Generator | list[torch.Generator] | None
+_run_numbers = itertools.count()
 
 
 @dataclass
@@ -41,19 +44,34 @@ class DiffsampOutput(BaseOutput):
 class DiffsampScheduler(SchedulerMixin, ConfigMixin):
     """`pipe.scheduler = DiffsampScheduler.from_config(pipe.scheduler.config, method=..., plan=...)`.
 
+    It is also an instance of the scheduler that it replaces, whose conventions it keeps.
+
     Args:
-        method: auto (the default), midpoint, paper, ddim, dpm++2m, unipc or ipndm.
+        method: auto, midpoint, paper, ddim, dpm++2m, unipc or ipndm. By default auto, but up to 8 steps
+            the replaced scheduler's own, since the model may be distilled for those.
         plan: a calibrated plan or the path of one, in place of `method`. It is saved with the config.
         segments, seed: for midpoint and paper. `seed` draws the timesteps, which a batch shares.
-        keep_grid: use the config's own spacing in place of the method's.
-        clip_every_step: apply `clip_sample` to each estimate of the data, not just to the result.
+        keep_grid: True for the config's spacing, False for the method's. By default the config's, except
+            on DDPM's wide range of noise.
+        clip_every_step: apply `clip_sample` to each estimate of the data, and not just to the result. By
+            default, on the config's spacing.
         integer_timesteps: for networks that look their time embedding up in a table.
-        stock_config: the keys in `stock.KEYS_READ`, which mean what they do in diffusers' schedulers.
+        stock_config: the replaced scheduler's keys, and its name as `stock_scheduler`.
     """
 
-    order = 1
-    init_noise_sigma = 1.0
     _compatibles: ClassVar[list[str]] = [scheduler.name for scheduler in KarrasDiffusionSchedulers]
+    _ours: ClassVar[Any] = None  # in a class that has a stock one mixed in: the class without it
+    _replaced: ClassVar[Any]
+    _timeline: Timeline | None = None
+    _stepping: Stepping | None = None
+    _is_stock = False  # whether the replaced scheduler does this run itself
+    _begin_index: int | None = None
+
+    def __new__(cls, **config: Any) -> Any:
+        return _blank(cls._ours or cls, configs.settled(config)["stock_scheduler"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (self._ours, self.config.stock_scheduler), vars(self)
 
     def __init__(
         self,
@@ -62,32 +80,33 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         plan: TablePlan | dict[str, Any] | str | os.PathLike[str] | None = None,
         segments: int | None = None,
         seed: int = 0,
-        keep_grid: bool = False,
-        clip_every_step: bool = False,
+        keep_grid: bool | None = None,
+        clip_every_step: bool | None = None,
         integer_timesteps: bool = False,
         **stock_config: Any,
     ):
-        _refuse_unknown(stock_config.keys() - CONFIG_DEFAULTS.keys())
-        config = CONFIG_DEFAULTS | stock_config
-        diffsamp_version = config["diffsamp_version"]
-        if diffsamp_version != VERSION:
-            raise ValueError(
-                f"the config's format version is {diffsamp_version!r}; this release reads {VERSION}"
-            )
+        config = configs.settled(stock_config)
+        keys = configs.stock_keys(config)
+        configs.refuse_unknown(stock_config.keys() - configs.DEFAULTS.keys() - keys.keys())
         check_choice("method", "auto" if method is None else method, METHODS)
         check_choice("time_shift_type", config["time_shift_type"], ("exponential", "linear"))
         if plan is not None and (method is not None or segments is not None or keep_grid):
             raise ValueError("the plan already sets the method and the grid")
         if segments is not None and method not in RANDOM_METHODS:
             raise ValueError(f"segments applies to the methods {' and '.join(RANDOM_METHODS)}")
-        self.plan = None if plan is None else _opened(plan)
-        flow = config["use_flow_sigmas"] or config["use_dynamic_shifting"] or config["shift"] != 1
-        config["shift"] = config["flow_shift"] = config[
-            "flow_shift" if config["use_flow_sigmas"] else "shift"
-        ]
-        config["prediction_type"] = config["prediction_type"] or ("flow_prediction" if flow else "epsilon")
+        self.plan = None if plan is None else configs.opened_plan(plan)
+        self._trained = NoiseSchedule.from_config(config)
+        self._prediction = prediction_from_config(config["prediction_type"], self._trained)
+        check_prediction(self._prediction, self._trained)
+        if self.plan is not None and not config["use_dynamic_shifting"]:
+            self.plan.check_fits(self._trained, None, None)
+        self._schedules: dict[float, NoiseSchedule] = {}
+        replaced = self._replaced(**{key: value for key, value in config.items() if key in keys})
+        self.__dict__.update(
+            {name: value for name, value in vars(replaced).items() if name != "_internal_dict"}
+        )
         self.register_to_config(
-            **config,
+            **{"diffsamp_version": None} | {key: replaced.config[key] for key in keys} | config,
             method=method,
             plan=self.plan and self.plan.to_record(),
             segments=segments,
@@ -96,52 +115,21 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
             clip_every_step=clip_every_step,
             integer_timesteps=integer_timesteps,
         )
-        self._trained = NoiseSchedule.from_config(self.config)
-        self._schedules: dict[tuple[float, torch.dtype | None], NoiseSchedule] = {}
-        self._forget_run()
-        self._prediction = prediction_from_config(self.config.prediction_type, self.schedule)
-        check_prediction(self._prediction, self.schedule)
-        if self.plan is not None and not config["use_dynamic_shifting"]:
-            self.plan.check_fits(self.schedule, None, None)
-        self.timesteps = torch.arange(config["num_train_timesteps"] - 1, -1, -1.0)
 
     @classmethod
     def from_config(
         cls, config: Mapping[str, Any], return_unused_kwargs: bool = False, **options: Any
     ) -> Any:
         """Unlike diffusers' own, this reads the values that the source left at its defaults too."""
-        ours = CONFIG_DEFAULTS | stock.defaults(cls)
-        is_ours = "diffsamp_version" in config and config.get("_class_name", cls.__name__) == cls.__name__
-        full = dict(config) if is_ours else stock.spelled_out(config)
-        unused = {key: options.pop(key) for key in list(options) if key not in ours and key not in full}
+        arguments, others, unused = configs.read(config, options)
         if not return_unused_kwargs:
-            _refuse_unknown(unused)
-        if options.get("plan") is not None:
-            full |= {"method": None, "segments": None, "keep_grid": False}
-        elif options.get("method") is not None:
-            full |= {"plan": None, "segments": None}
-        for name in options.keys() & {"shift", "flow_shift"}:
-            full["shift"] = full["flow_shift"] = options[name]
-        full |= options
-        stock.check_supported(full)
-        scheduler = cls(**{key: full.get(key, default) for key, default in ours.items()})
-        # Pipelines read the other keys, and the next scheduler must see which ones nobody chose.
-        kept = {key: value for key, value in full.items() if key not in ours and key in {*config, *options}}
-        unchosen = {*kept.pop("_use_default_values", ()), *(ours.keys() - config.keys())} - options.keys()
-        kept |= {"_class_name": cls.__name__} if "_class_name" in kept else {}
-        scheduler.register_to_config(
-            **kept, **({"_use_default_values": sorted(unchosen)} if unchosen else {})
-        )
+            configs.refuse_unknown(unused)
+        scheduler = cls(**arguments)
+        scheduler.register_to_config(**others)
         return (scheduler, unused) if return_unused_kwargs else scheduler
 
-    def _forget_run(self) -> None:
-        self.num_inference_steps: int | None = None
-        self._timeline: Timeline | None = None
-        self._run: Stepper | None = None
-        self._rounded_off: Tensor | None = None
-
     @property
-    def _current(self) -> Timeline:
+    def timeline(self) -> Timeline:
         if self._timeline is None:
             raise RuntimeError("call set_timesteps first")
         return self._timeline
@@ -151,22 +139,28 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         return self._trained if self._timeline is None else self._timeline.schedule
 
     @property
+    def order(self) -> int:
+        """Calls a step."""
+        return self._replaced.order if self._is_stock else 1
+
+    @property
     def step_index(self) -> int | None:
-        return None if self._run is None else (self._current.first or 0) + self._run.position
+        if self._is_stock:
+            return getattr(super(), "step_index", None)
+        return None if self._stepping is None else self._stepping.index
 
     @property
-    def alphas_cumprod(self) -> Tensor:
-        return (1 / (1 + torch.from_numpy(self._trained.sigmas) ** 2)).float()  # type: ignore[attr-defined]
-
-    @property
-    def betas(self) -> Tensor:
-        return 1 - self.alphas_cumprod / torch.cat([torch.ones(1), self.alphas_cumprod[:-1]])
-
-    def scale_model_input(self, sample: Tensor, timestep: Any = None) -> Tensor:
-        return sample
+    def init_noise_sigma(self) -> Tensor | float:
+        if self.config.stock_scheduler not in stock.UNSCALED:
+            return 1.0
+        if self._timeline is None or self._timeline.is_stock:
+            return super().init_noise_sigma
+        return self._timeline.latent_scale(0)
 
     def set_begin_index(self, begin_index: int = 0) -> None:
-        self._current.begin_index = check_integer("begin_index", begin_index, 0)
+        self._begin_index = check_integer("begin_index", begin_index, 0)
+        if not self._is_stock:
+            self.timeline.begin_at(begin_index)
 
     def set_timesteps(
         self,
@@ -177,65 +171,117 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         mu: float | None = None,
     ) -> None:
         """Start afresh. Diffusion `sigmas` end with the final level; flow `sigmas` are unshifted times."""
-        self._forget_run()
-        config, plan, steps = self.config, self.plan, num_inference_steps
-        schedule_for = partial(self._schedule_for, mu)
-        schedule = schedule_for(None)
-        given = stock.given_grid(config, schedule, timesteps, sigmas, mu)
-        if given is not None:
-            steps = len(given) - 1
+        config, plan, flow = self.config, self.plan, self._trained.kind == "flow"
+        if timesteps is not None and sigmas is not None and not flow:
+            raise ValueError("give timesteps or sigmas, not both")
+        if timesteps is None and sigmas is None:
+            steps = plan.rounds if plan and num_inference_steps is None else num_inference_steps
+            steps = check_integer("num_inference_steps", steps)
         else:
-            steps = check_integer("num_inference_steps", plan.rounds if plan and steps is None else steps)
+            steps = len(timesteps) if timesteps is not None else max(0, len(sigmas) - (not flow))  # type: ignore[arg-type]
+        schedule = self._schedule_for(mu)
         if plan is not None:
             if steps != plan.rounds:
                 raise ValueError(
                     f"the plan makes {plan.rounds} calls; pass num_inference_steps={plan.rounds}"
                 )
             # Flux passes these sigmas whenever its user gives none.
-            if given is not None and not np.array_equal(np.array(sigmas), np.linspace(1, 1 / steps, steps)):
+            if timesteps is not None or not (
+                sigmas is None or np.array_equal(sigmas, np.linspace(1, 1 / steps, steps))
+            ):
                 raise ValueError("the plan has its own grid; leave out sigmas and timesteps")
             plan.check_fits(schedule, None, None)
-            given = None
-        elif given is None and (config.keep_grid or config.shift_terminal):
-            given = stock.stock_grid(config, schedule, steps, mu)
-        self._timeline = timeline = Timeline(config, schedule_for, steps, given, plan, mu, device)
+        self._request = request = Request(
+            steps, device, timesteps, sigmas, mu if config.use_dynamic_shifting else None
+        )
+        self._timeline = self._stepping = self._begin_index = None
+        arguments = request.arguments_for(self._replaced, config)
+        self._is_stock = (
+            arguments is not None and steps <= MOST_DISTILLED_STEPS and not (plan or config.method)
+        )
+        if self._is_stock:
+            super().set_timesteps(**arguments or {}, device=device)
+            return
+        self._timeline = timeline = Timeline(self, schedule, request)
         self.num_inference_steps, self.timesteps, self.sigmas = steps, timeline.timesteps, timeline.sigmas
+        vars(self.timesteps)["run_number"] = next(_run_numbers)
 
-    def _schedule_for(self, mu: float | None, dtype: torch.dtype | None) -> NoiseSchedule:
-        """The schedule as a model with such latents sees it. Plans are cached by it, so it is kept."""
-        config, schedule, shift = self.config, self._trained, self.config.shift
+    def _schedule_for(self, mu: float | None) -> NoiseSchedule:
+        """Plans are cached on it, so it is kept."""
+        config, shift = self.config, getattr(self, "_shift", self.config.shift)
         if config.use_dynamic_shifting:
             if mu is None:
                 raise ValueError("this config has use_dynamic_shifting, so set_timesteps needs mu")
             shift = math.exp(mu) if config.time_shift_type == "exponential" else mu
-        coarse = dtype if schedule.kind == "flow" and dtype in (torch.float16, torch.bfloat16) else None
-        if (shift, coarse) not in self._schedules:
-            if schedule.kind == "flow":
-                schedule = NoiseSchedule.flow(shift, config.num_train_timesteps)
-            if coarse or config.integer_timesteps:
-                schedule = schedule.rounded(partial(_cast_time, coarse) if coarse else torch.round)
-            self._schedules[shift, coarse] = schedule
-        return self._schedules[shift, coarse]
+        if shift not in self._schedules:
+            flow = self._trained.kind == "flow"
+            schedule = NoiseSchedule.flow(shift, config.num_train_timesteps) if flow else self._trained
+            self._schedules[shift] = schedule.rounded() if config.integer_timesteps else schedule
+        return self._schedules[shift]
+
+    def _index_of(self, timestep: Tensor | float | None) -> int:
+        if self.step_index is not None and self.step_index < self.timeline.steps:
+            return self.step_index
+        return self.timeline.index_of(timestep) if self._begin_index is None else self._begin_index
+
+    def scale_model_input(self, sample: Tensor, timestep: Any = None) -> Tensor:
+        if self.config.stock_scheduler not in stock.UNSCALED:
+            return sample
+        if self._timeline is None:
+            return super().scale_model_input(sample, timestep)
+        return sample / self._timeline.latent_scale(self._index_of(timestep))
+
+    def _marginals(self, timesteps: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        """α and σ. If the replaced scheduler steps by `sigmas`, a timestep of the run stands for its own."""
+        times, flow = torch.as_tensor(timesteps).flatten(), self._trained.kind == "flow"
+        sigma = self._trained.sigma(times.float())
+        if self._timeline is not None and self._timeline.steps and (flow or self._timeline.unscaled):
+            own = self._timeline.timesteps, self._timeline.sigmas
+            published, levels = (upload(part, times.device) for part in own)
+            levels = self._trained.sigma(levels * self.config.num_train_timesteps) if flow else levels
+            matches = times[:, None] == published
+            sigma = torch.where(matches.any(1), levels[matches.int().argmax(1)], sigma)
+        sigma = per_row(upload(sigma, like.device), like)
+        return self._trained.alpha(sigma), sigma
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
-        """Before the first step, this also moves the start of the run to the stock scheduler's level."""
-        times = torch.as_tensor(timesteps).flatten()
-        if not len(times):  # a strength so small that no step is left
+        """The latents at `timesteps`. It changes nothing in the scheduler."""
+        if self._is_stock and hasattr(self._replaced, "add_noise"):
+            return super().add_noise(original_samples, noise, timesteps)
+        if not torch.as_tensor(timesteps).numel():  # a strength so small that no step is left
             return original_samples
-        if self.num_inference_steps and self._run is None and not times.is_meta:
-            times = self._current.noising_times(times.cpu().float(), original_samples.dtype)
-        sigma = self.schedule.sigma(times.float())
-        alpha = self.schedule.alpha(sigma)
-        data, spread = (per_row(upload(weight, noise.device), noise) for weight in (alpha, alpha * sigma))
-        return (data * original_samples + spread * noise).to(original_samples.dtype)
+        alpha, sigma = self._marginals(timesteps, noise)
+        if self.config.stock_scheduler in stock.UNSCALED:
+            alpha = (alpha * LARGEST_SCALE).clamp(max=1)
+        return (alpha * original_samples + alpha * sigma * noise).to(original_samples.dtype)
 
     def scale_noise(self, sample: Tensor, timestep: Tensor, noise: Tensor) -> Tensor:
         """Flow pipelines' name for `add_noise`."""
+        if self._is_stock and hasattr(self._replaced, "scale_noise"):
+            return super().scale_noise(sample, timestep, noise)
         return self.add_noise(sample, noise, timestep)
 
-    def plan_for(self, sample: Tensor, timestep: Tensor | float | None = None) -> Plan:
-        """The plan of a run that starts with `sample`. It settles `schedule` too."""
-        plan = self._current.plan_from(timestep, sample.dtype)
+    def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
+        """The target of v-prediction, or of a flow model."""
+        if self._trained.kind == "flow":
+            return noise - sample
+        alpha, sigma = self._marginals(timesteps, noise)
+        return (alpha * noise - alpha * sigma * sample).to(sample.dtype)
+
+    def plan_for(self, sample: Tensor, timestep: Timestep = None) -> Plan:
+        """The plan of a run that starts with `sample`. It settles `timeline` too."""
+        if self._is_stock:
+            if self.config.stock_scheduler not in (stock.DDIM, stock.EULER, stock.FLOW):
+                raise ValueError(
+                    f"up to {MOST_DISTILLED_STEPS} steps are {self.config.stock_scheduler}'s own, which "
+                    "cannot run in parallel; if the model is not distilled, pass method='auto' to from_config"
+                )
+            self._timeline = Timeline(copy.copy(self), self._schedule_for(self._request.mu), self._request)
+            self._is_stock = False
+        else:
+            self.timeline.follow_edits(self.timesteps, self.sigmas)
+        self._stepping = None
+        plan = self.timeline.plan_from(self._index_of(timestep), sample.dtype)
         if plan.fitted_for is not None:
             call = current_call()
             plan.check_fits(
@@ -245,12 +291,20 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
 
     @property
     def limits_every_step(self) -> bool:
-        return self.config.thresholding or (self.config.clip_sample and self.config.clip_every_step)
+        config = self.config
+        usually = self._timeline is not None and (self._timeline.is_stock or self._trained.steep)
+        return config.thresholding or (
+            config.clip_sample and (usually if config.clip_every_step is None else config.clip_every_step)
+        )
+
+    @property
+    def _model_prediction(self) -> str:
+        return "epsilon" if self.schedule.kind == "edm" else self._prediction
 
     @property
     def prediction(self) -> str:
         """What `engine_output` returns."""
-        return "sample" if self.limits_every_step else self._prediction
+        return "sample" if self.limits_every_step else self._model_prediction
 
     def _limited(self, denoised: Tensor) -> Tensor:
         config = self.config
@@ -271,7 +325,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
     def result(self, samples: Tensor) -> Tensor:
         """A finished run's samples, within the config's range."""
         clips = self.config.clip_sample and not self.config.thresholding
-        return self._limited(samples) if clips and self._current.levels[-1] == 0 else samples
+        return self._limited(samples) if clips and self.timeline.levels[-1] == 0 else samples
 
     def step(
         self,
@@ -282,46 +336,65 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         use_clipped_model_output: bool | None = None,
         generator: Generators = None,
         return_dict: bool = True,
-    ) -> DiffsampOutput | tuple[Tensor, Tensor]:
-        """One round. Steps are counted, so only the first reads `timestep`. No gradient flows through."""
+        **stock_options: Any,
+    ) -> DiffsampOutput | tuple[Tensor, ...]:
+        """One round. Gradients flow through it."""
+        check_state(sample, "the sample")
+        if self._is_stock:
+            ours = {"eta": eta, "use_clipped_model_output": use_clipped_model_output, "generator": generator}
+            options = stock.accepted(self._replaced.step, ours) | stock_options
+            return super().step(model_output, timestep, sample, return_dict=return_dict, **options)
         refuse_eta(eta)
-        run = self._run or self._start(sample.detach(), timestep, generator)
-        if run.done:
-            raise RuntimeError("the run is over; call set_timesteps to start another")
-        x = sample.detach().to(run.dtype)
-        output = prediction_part(model_output, sample).detach().to(x.dtype)
-        if self._rounded_off is not None:
-            x = self._rounded_off.add_(x)
-        from_input, from_output = self._to_data[run.position]
-        denoised = (x * from_input).add_(output, alpha=from_output)
-        if self.limits_every_step:
-            output = denoised = self._limited(denoised)
-        run.replace_inputs(x)
-        run.advance(output)
-        state = self.result(run.samples) if run.done else run.samples
-        outputs = state.to(sample.dtype), denoised.to(sample.dtype)
-        # Half-precision latents get back what they lose here, so rounding does not add up over the steps.
-        self._rounded_off = None if sample.dtype == state.dtype else state - outputs[0]
+        token_times = stock_options.pop("per_token_timesteps", None)
+        if chosen := [name for name, value in stock_options.items() if value is not None]:
+            raise ValueError(f"step's {chosen[0]} is not supported")
+        stepping, limit = (
+            self._stepping_at(sample, timestep, generator),
+            self._limited if self.limits_every_step else None,
+        )
+        if token_times is None:
+            outputs = stepping.advance(self.timeline, model_output, sample, limit, self.result)
+        else:
+            outputs = self._step_tokens(stepping, model_output, sample, token_times)
         return DiffsampOutput(*outputs) if return_dict else outputs
 
-    def _start(self, sample: Tensor, timestep: Tensor | float, generator: Generators) -> Stepper:
+    def _stepping_at(self, sample: Tensor, timestep: Timestep, generator: Generators) -> Stepping:
+        timeline, stepping = self.timeline, self._stepping
+        if stepping is not None and stepping.index < timeline.steps:
+            stepping.check(timeline, timestep)
+            return stepping
+        # A loop may run again without `set_timesteps`, as it can with DDIM.
+        if stepping is not None and (timeline.steps == 1 or timeline.index_of(timestep) != 0):
+            raise RuntimeError("the run is over; call set_timesteps to start another")
         plan = self.plan_for(sample, timestep)
-        if plan.processors > 1:
-            raise ValueError(
-                f"this plan evaluates {plan.processors} noise levels at once; call the pipeline through "
-                "diffsamp.diffusers.parallel"
-            )
-        sigma = torch.from_numpy(self._current.levels[self._current.first : -1])
-        weights = conversions(self._prediction, sigma, self.schedule.alpha(sigma))[0]
-        self._to_data = torch.stack([torch.zeros_like(sigma) + weight for weight in weights], 1).tolist()
         keys = generator_keys(generator, sample) if plan.noisy else None
-        self._run = Stepper(bind(plan, self.schedule, self.prediction), sample, keys, scaled=True)
-        return self._run
+        self._stepping = Stepping(
+            timeline, plan, self._model_prediction, self.limits_every_step, sample, timestep, keys
+        )
+        return self._stepping
+
+    def _step_tokens(
+        self, stepping: Stepping, output: Tensor, sample: Tensor, times: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """LTX's conditioned tokens join the run late, so they take Euler's steps. Its sign is the other."""
+        index = self._step_index = stepping.index
+        held = ~torch.isclose(times.float(), self.sigmas[index] * self.config.num_train_timesteps, rtol=1e-5)
+        stepping.held_tokens = held if stepping.held_tokens is None else held | stepping.held_tokens
+        plain = super().step(output, self.timesteps[index], sample, per_token_timesteps=times).prev_sample
+        ours, denoised = stepping.advance(self.timeline, -output, sample, None, self.result)
+        return torch.where(stepping.held_tokens[..., None], plain, ours), denoised
 
 
-def _refuse_unknown(names: Collection[str]) -> None:
-    if names:
-        raise TypeError(f"DiffsampScheduler has no option {', '.join(map(repr, names))}")
+@cache
+def _mixed(ours: type, replaced: str) -> type:
+    """Pipelines check their scheduler's class and read its attributes. Saving records this name."""
+    stock_class = stock.class_of(replaced)
+    members = {"__module__": "diffsamp.diffusers", "_ours": ours, "_replaced": stock_class}
+    return type(configs.NAME, (ours, stock_class), members)
+
+
+def _blank(ours: type, replaced: str) -> Any:
+    return object.__new__(_mixed(ours, replaced))
 
 
 def refuse_eta(eta: float) -> None:
@@ -339,19 +412,3 @@ def generator_keys(generator: Generators, sample: Tensor) -> Tensor | None:
         raise ValueError(f"got {len(sources)} generators for {len(sample)} samples")
     keys = [torch.randint(2**62, (each,), generator=source, device=source.device) for source in sources]
     return torch.cat(keys).to(sample.device)
-
-
-def _opened(plan: Any) -> TablePlan:
-    if isinstance(plan, TablePlan):
-        return plan
-    if isinstance(plan, str | os.PathLike):
-        return Plan.load(plan)
-    try:
-        return TablePlan.from_record(plan)
-    except ValueError as error:
-        raise ValueError(f"the scheduler's plan is not usable: {error}") from error
-
-
-def _cast_time(dtype: torch.dtype, time: Tensor) -> Tensor:
-    """Flux's arithmetic on its timestep. Its results survive a plain cast too, so they suit any pipeline."""
-    return (time.to(dtype) / 1000 * 1000).to(time.dtype)

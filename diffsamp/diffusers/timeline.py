@@ -1,127 +1,195 @@
 """The timesteps of one pipeline call, and the plan for the part of them that it runs.
 
-A pipeline reads its timesteps first, and only later reveals where it starts and in which dtype. So they
-are settled late, and written in place, into the tensor of which the pipeline holds slices.
+Pipelines pick a start, an end or an expert by a timestep's index or value, and tell their scheduler little
+of it. So the timesteps are the replaced scheduler's wherever they can be.
 """
 
+import math
 import warnings
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.diffusers.calls import current_call
-from diffsamp.diffusers.stock import stock_levels
-from diffsamp.methods import make_plan
-from diffsamp.methods.grids import restarted
+from diffsamp.diffusers import stock
+from diffsamp.diffusers.stock_grid import Grid, Request, stock_grid
+from diffsamp.methods import MOST_DISTILLED_STEPS, RANDOM_METHODS, make_plan
+from diffsamp.methods.grids import restarted, snapped
 from diffsamp.methods.randomized import SegmentedPlan
 from diffsamp.plans import Plan
-from diffsamp.schedules import NoiseSchedule
+from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
 from diffsamp.support.devices import upload
 from diffsamp.support.errors import check_integer
 
+# Above this level, evenly spaced timesteps waste most of their calls. DDPM's schedule reaches 157.
+WIDE_RANGE = 100
+LARGEST_SCALE = 4096.0  # of unscaled latents: diffusers' stand-in for zero SNR, which fp16 can hold
+
+Timestep = Tensor | float | None
+
+
+def _cast_time(dtype: torch.dtype, time: Tensor) -> Tensor:
+    """Flux's arithmetic on its timestep. Its results survive a plain cast too, so they suit any pipeline."""
+    return (time.to(dtype) / 1000 * 1000).to(time.dtype)
+
 
 class Timeline:
-    """`steps` calls, at the levels `given`, or else at those of the `stored` plan or the config's method."""
+    """`timesteps` and `sigmas` are what the pipeline sees. Their values are kept on the host too."""
 
-    begin_index: int | None = None  # if the pipeline tells
-    first: int | None = None  # where the run starts, once that is settled
-    _moved: tuple[float, float] | None = None  # the timestep there, before and after `add_noise`
+    first = 0  # where the run starts
+    _own: Plan | None = None  # the plan whose grid this is, where it is not the stock one
 
-    def __init__(
-        self,
-        config: Any,
-        schedule_for: Callable[[torch.dtype | None], NoiseSchedule],
-        steps: int,
-        given: np.ndarray | None,
-        stored: Plan | None,
-        mu: float | None,
-        device: torch.device | str | None,
-    ):
-        self.config, self.steps, self.given, self.stored, self.mu = config, steps, given, stored, mu
-        self._schedule_for, self.schedule = schedule_for, schedule_for(None)
-        dtype = torch.int64 if config.integer_timesteps else torch.float32
-        self.timesteps = torch.empty(steps, dtype=dtype, device=device)
-        self.sigmas = torch.empty(steps + 1, dtype=torch.float32, device="cpu")
-        self._publish((stored or self._method_plan(given)).levels() if steps else np.zeros(1))
+    def __init__(self, scheduler: Any, schedule: NoiseSchedule, request: Request):
+        config, self.stored = scheduler.config, scheduler.plan
+        self.config, self.schedule, self.steps = config, schedule, request.steps
+        self.unscaled = config.stock_scheduler in stock.UNSCALED
+        self._grid, self._stock_levels = stock_grid(scheduler, schedule, request)
+        wide = WIDE_RANGE < schedule.sigma_max < PURE_NOISE and not (schedule.steep or self.unscaled)
+        random = config.method in RANDOM_METHODS
+        free = not (request.has_grid or config.shift_terminal or config.keep_grid)
+        chooses = free and (wide or random or config.keep_grid is False)
+        if self.steps and (self.stored or random or chooses):
+            if chooses and not (self.stored or random or config.keep_grid is False):
+                self._stock_levels = self.levels if self._stock_levels is None else self._stock_levels
+            else:
+                self._stock_levels = None
+            self._own = self.stored or self._method_plan(None if chooses else self.levels)
+            self._grid = self._grid_at(self._own.levels())
+        elif config.integer_timesteps and self.steps and self._grid.times.is_floating_point():
+            self._grid = self._grid_at(self.levels)
+        device = torch.device(request.device or "cpu")
+        with torch.inference_mode(False):  # so that edits show in their versions
+            self.timesteps = upload(self._grid.times, device).clone()
+            self.sigmas = upload(
+                self._grid.sigmas, device if schedule.kind == "flow" else torch.device("cpu")
+            ).clone()
+        self._versions = self.timesteps._version, self.sigmas._version
+
+    @property
+    def is_stock(self) -> bool:
+        return self._own is None
+
+    @property
+    def levels(self) -> np.ndarray:
+        """σ at each timestep, and then the final one."""
+        times, sigmas = (part.double() for part in self._grid)
+        if self.schedule.kind == "flow":
+            return self.schedule.sigma(sigmas * self.config.num_train_timesteps).numpy()
+        if self.unscaled or self.schedule.kind == "edm":
+            return sigmas.numpy()
+        return np.append(self.schedule.sigma(times.clamp(0, self.config.num_train_timesteps - 1)), sigmas[-1])
+
+    def latent_scale(self, index: int) -> float:
+        """The pipeline's latents over the network's input."""
+        return min(math.hypot(1, self._grid.sigmas[index]), LARGEST_SCALE) if self.unscaled else 1.0
+
+    def _grid_at(self, levels: np.ndarray) -> Grid:
+        sigmas = torch.from_numpy(levels)
+        times = self.schedule.seen_time(sigmas[:-1])
+        were_whole = not self._grid.times.is_floating_point()
+        whole = self.config.integer_timesteps or (were_whole and torch.equal(times, times.round()))
+        sigmas = sigmas / (1 + sigmas) if self.schedule.kind == "flow" else sigmas
+        return Grid(times.long() if whole else times.float(), sigmas.float())
+
+    def _move_to(self, levels: np.ndarray) -> None:
+        """In place, since the pipeline holds slices of the timesteps."""
+        self._grid = self._grid_at(levels)
+        for published, values in zip((self.timesteps, self.sigmas), self._grid, strict=True):
+            published.copy_(upload(values, published.device, published.dtype))
+        self._versions = self.timesteps._version, self.sigmas._version
+
+    def follow_edits(self, timesteps: Any, sigmas: Tensor) -> None:
+        """Some pipelines change the scheduler's tensors, or put others in their place."""
+        if not isinstance(timesteps, Tensor):
+            return
+        if (
+            timesteps is not self.timesteps
+            or sigmas is not self.sigmas
+            or self._versions != (timesteps._version, sigmas._version)
+        ):
+            grid = Grid(timesteps.cpu(), sigmas.cpu())
+            if not all(map(torch.equal, grid, self._grid)):
+                self._grid, self._own, self.steps = grid, None, len(timesteps)
+            self.timesteps, self.sigmas = timesteps, sigmas
 
     def _method_plan(self, levels: np.ndarray | None) -> Plan:
         config = self.config
         options = {} if config.segments is None else {"segments": config.segments}
-        steps, method = self.steps if levels is None else None, config.method or "auto"
+        method = config.method or ("ddim" if self.steps <= MOST_DISTILLED_STEPS else "auto")
+        steps = self.steps if levels is None else None
         return make_plan(self.schedule, method, steps, sigmas=levels, schedule_seed=config.seed, **options)
 
-    def _publish(self, levels: np.ndarray) -> None:
-        self.levels, sigmas = levels, torch.from_numpy(levels)
-        self._times = self.schedule.seen_time(sigmas[:-1]).to(self.timesteps.dtype)
-        self.timesteps.copy_(upload(self._times, self.timesteps.device))
-        self.sigmas.copy_(sigmas / (1 + sigmas) if self.schedule.kind == "flow" else sigmas)
+    def begin_at(self, index: int) -> None:
+        """`strength` is an index into the stock grid, so a run that starts midway moves to that level."""
+        known = self._stock_levels
+        if known is None or not 0 < index < self.steps:
+            return
+        if self._own is None:
+            nodes = restarted(self.levels[:-1], known[index], self.steps - index, self.schedule)
+            known = np.concatenate([known[:index], nodes, self.levels[-1:]])
+        self._own = self._stock_levels = None
+        self._move_to(
+            known if self.timesteps.is_floating_point() else snapped(known, self.schedule.rounded())
+        )
 
-    def plan_from(self, timestep: Tensor | float | None, dtype: torch.dtype) -> Plan:
-        """The plan of a run whose first step is at `timestep`."""
-        first = check_integer("begin_index", self._index_of(timestep), 0, self.steps - 1)
-        if first != self.first:
-            self._settle(first, dtype, noised=False)
-        return self._plan
-
-    def _index_of(self, timestep: Tensor | float | None) -> int:
-        if self.begin_index is not None:
-            return self.begin_index
-        if timestep is None or (isinstance(timestep, Tensor) and timestep.is_meta):
-            return self.first or 0
-        distance = (self._times - float(torch.as_tensor(timestep).flatten()[0])).abs()
-        if distance.min() > 0.004 * self.config.num_train_timesteps:  # bf16 moves a timestep this far
-            raise ValueError(f"timestep {timestep} is not one of those that set_timesteps chose")
-        if self.first is not None and distance[self.first] == distance.min():
-            return self.first
-        return int(distance.argmin())
-
-    def noising_times(self, times: Tensor, dtype: torch.dtype) -> Tensor:
-        """Noise added at one of the timesteps, before any step, makes that the start of the run."""
-        matches = (self._times[:, None] == times).all(1).nonzero().flatten().tolist()
-        if self.first is None and matches and self.begin_index in (None, *matches):
-            first = self.begin_index or matches[0]
-            self._settle(first, dtype, noised=True)
-            self._moved = float(times[0]), float(self._times[first])
-        return times if self._moved is None else torch.where(times == self._moved[0], self._moved[1], times)
-
-    def _settle(self, first: int, dtype: torch.dtype, noised: bool) -> None:
-        """Latents that are about to be `noised` can start at any level. Others are at theirs already."""
-        self.schedule = self._schedule_for(dtype)
-        plan = self.stored or self._method_plan(self.given)
-        if first and (plan.noisy or plan.processors > 1):
+    def plan_from(self, first: int, dtype: torch.dtype) -> Plan:
+        """The plan of a run from that index, with latents of that dtype. It settles `schedule` too."""
+        self.first, self._stock_levels = check_integer("begin_index", first, 0, self.steps - 1), None
+        times, sigmas = self._grid
+        if self.schedule.kind == "flow" and sigmas.max() > 1.001:  # Cosmos: its model is EDM's
+            self.schedule = EDMSchedule(1e-4, float(sigmas.max()), bounded=False)
+        coarse = self.schedule.kind == "flow" and dtype in (torch.float16, torch.bfloat16)
+        coarse = coarse and torch.allclose(times.float(), sigmas[:-1] * self.config.num_train_timesteps)
+        if coarse:
+            self.schedule = self.schedule.rounded(partial(_cast_time, dtype))
+        plan, levels = self._own, self.levels
+        if plan is not None and first and (plan.noisy or plan.processors > 1):
             raise ValueError("a parallel plan, or a run with several segments, cannot start midway")
         if first and self.stored:
             warnings.warn("the plan starts from pure noise, so this partial run uses 'auto'", stacklevel=2)
-        levels = self.levels if self._moved else plan.levels()
-        stop = self._hand_over(levels) if noised else None
-        # A new start redraws random nodes, and a refiner would not know of them.
-        fixed = plan.noisy or (self.stored and not first) or (stop and isinstance(plan, SegmentedPlan))
-        if noised and not fixed:
-            levels = self._from_stock_level(levels, first, stop) if self.given is None else self.given
-            plan = self._method_plan(levels[first:])
-        elif isinstance(plan, SegmentedPlan) and not self._moved:
-            plan = plan.from_round(first)
-        elif first or self._moved:
-            plan = self._method_plan(levels[first:])
-        self.first, self._plan = first, plan
-        self._publish(np.append(levels[:first], plan.levels()))
+            plan = make_plan(self.schedule, sigmas=levels[first:])
+        elif isinstance(plan, SegmentedPlan):
+            plan = plan.on(self.schedule).from_round(first) if first or coarse else plan
+        elif plan is None or first or (coarse and not self.stored):
+            # Some pipelines end with a call at no noise at all, which changes nothing.
+            plan = self._method_plan(levels[first : first + 1 + max(1, int((levels[first:-1] > 0).sum()))])
+        if coarse:
+            self._move_to(np.concatenate([levels[:first], plan.levels(), levels[first + plan.rounds + 1 :]]))
+        return plan
 
-    def _hand_over(self, levels: np.ndarray) -> int | None:
-        """The index at which a refiner will take over, if one will."""
-        end = current_call().get("denoising_end")
-        if not isinstance(end, float) or not 0 < end < 1:
+    def _on_the_host(self, timestep: Timestep) -> float | None:
+        """A timestep on a device is known by its place among ours. Any other would cost a wait."""
+        if not isinstance(timestep, Tensor):
+            return timestep
+        if timestep.is_cpu:
+            return float(timestep.flatten()[0])
+        if timestep._base is not self.timesteps:
             return None
-        cutoff = round(self.config.num_train_timesteps - end * self.config.num_train_timesteps)
-        return int((self.schedule.seen_time(torch.from_numpy(levels[:-1])).float() >= cutoff).sum())
+        return float(self._grid.times[int(timestep.storage_offset())])
 
-    def _from_stock_level(self, levels: np.ndarray, first: int, stop: int | None) -> np.ndarray:
-        """Strength is an index into the stock grid. Nodes from `stop` on are a refiner's, and stay."""
-        known = stock_levels(self.config, self.schedule, self.steps, self.mu)
-        if stop is not None and (stop - first < 2 or known[first] <= levels[stop - 1]):
-            return levels
-        end = self.steps if stop is None else stop
-        nodes = restarted(levels[:end], known[first], end - first, self.schedule)
-        return np.concatenate([known[:first], nodes, levels[end:]])
+    def index_of(self, timestep: Timestep) -> int:
+        """Of a run's first step."""
+        if timestep is None:
+            return self.first
+        time = self._on_the_host(timestep)
+        time = float(torch.as_tensor(timestep).flatten()[0]) if time is None else time
+        distance = (self._grid.times - time).abs()
+        if distance.min() > 0.004 * self.config.num_train_timesteps:  # bf16 moves a timestep this far
+            raise ValueError(f"timestep {time:g} is not one of those that set_timesteps chose")
+        return int(distance.argmin())
+
+    def time_at(self, index: int) -> float:
+        return float(self._grid.times[index])
+
+    def differs(self, index: int, timestep: Timestep) -> float | None:
+        """`timestep`, if the host can tell that it is not the one at `index`, however that was rounded."""
+        time, expected = self._on_the_host(timestep), self.time_at(index)
+        if (
+            time is None
+            or math.isclose(time, expected, rel_tol=2**-7, abs_tol=1e-6)
+            or time == math.floor(expected)
+        ):
+            return None
+        return time

@@ -83,7 +83,10 @@ class Binding:
         count = self.block_rounds
         if self.plan.per_sample and keys is not None:
             count = max(1, min(count, (CPU_BLOCK_ROWS if keys.is_cpu else DEVICE_BLOCK_ROWS) // len(keys)))
-        return _placed(self._exact(first, min(count, self.plan.rounds - first), keys, dtype), device, dtype)
+        with torch.inference_mode(False):  # a later round of the run may be differentiated
+            return _placed(
+                self._exact(first, min(count, self.plan.rounds - first), keys, dtype), device, dtype
+            )
 
     def all_rounds(self, keys: Tensor | None, device: torch.device, dtype: torch.dtype) -> Block:
         whole = self.whole or self._exact(0, self.plan.rounds, keys, dtype)

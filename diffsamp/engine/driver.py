@@ -13,6 +13,7 @@ from diffsamp.engine.ranks import shared_call
 from diffsamp.engine.run import Run
 from diffsamp.models.base import Call, Model
 from diffsamp.models.conditioning import Conditioning, select, tiled
+from diffsamp.models.modes import evaluating
 from diffsamp.support.errors import check_choice
 
 _compiled = cache(torch.compile)
@@ -92,6 +93,16 @@ class Driver:
         watch: Callable[[Run, Tensor], None] | None = None,
     ) -> Tensor:
         """Take a fresh `run` to its samples. `watch` sees each round's outputs; `tick` follows it."""
+        with evaluating(self.model.sources()):
+            return self._finish(run, conditioning, tick, watch)
+
+    def _finish(
+        self,
+        run: Run,
+        conditioning: Conditioning,
+        tick: Callable[[], None] | None,
+        watch: Callable[[Run, Tensor], None] | None,
+    ) -> Tensor:
         if self.graph and watch is None and run.fused and can_capture(run.device):
             inputs = Inputs(conditioning)
             if (key := inputs.key()) is not None:

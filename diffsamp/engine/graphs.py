@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
-from diffsamp.engine.snapshot import Snapshot
 from diffsamp.models.base import Model
+from diffsamp.models.snapshot import Snapshot
 from diffsamp.support import devices
 
 Outcome = TypeVar("Outcome")

@@ -1,13 +1,14 @@
 """Calling a float32 network in half precision, without casting its weights at every call."""
 
 import copy
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from diffsamp.engine.snapshot import Snapshot
 from diffsamp.models.base import Model
 from diffsamp.models.network import Network
+from diffsamp.models.snapshot import Snapshot
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # Layers whose weights autocast always lowers.
@@ -29,11 +30,12 @@ class LoweredCopy:
         self._dtype = dtype
         self._wide: list[Tensor] = []
         self._narrow: list[Tensor] = []
-        self.snapshot = Snapshot([source])
+        self.snapshot, self.edition = Snapshot([source]), object()
         self.network = self._copy(source)
 
     def _copy(self, module: nn.Module) -> nn.Module:
         twin = copy.copy(module)
+        twin.training = False
         vars(twin)["_modules"] = {
             name: None if part is None else self._copy(part) for name, part in module._modules.items()
         }
@@ -65,4 +67,6 @@ def lowered(model: Model, dtype: torch.dtype) -> Model:
         copies[dtype].refresh()
     twin = copy.copy(model)
     twin.fn, twin.input_dtype = copies[dtype].network, model.input_dtype
+    # The source has just been checked, and the copy is new whenever that changes.
+    vars(twin)["sources"] = partial(list, [copies[dtype].edition])
     return twin

@@ -16,6 +16,14 @@ from diffsamp.support.seeds import keys_from_noise
 Adopt = Callable[[str, Tensor, bool], Tensor]
 
 
+def check_state(x: Tensor, name: str) -> Tensor:
+    """What every entry point asks of the tensor that it starts from."""
+    if not isinstance(x, Tensor) or not x.is_floating_point() or not x.ndim:
+        found = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        raise ValueError(f"{name} must be a real floating-point tensor shaped (count, ...), got {found}")
+    return x
+
+
 class Run(ABC):
     """A plan in progress for one batch. The caller owns the model:
 

@@ -12,6 +12,7 @@ from diffsamp.engine.driver import Driver
 from diffsamp.engine.graphs import Graph, Graphs, can_capture
 from diffsamp.models.base import Model
 from diffsamp.models.conditioning import placed
+from diffsamp.models.modes import evaluating
 from diffsamp.sampling import Result, sample
 from diffsamp.schedules import DiscreteSchedule, NoiseSchedule
 from diffsamp.schedules.predictions import conversions
@@ -143,6 +144,7 @@ def peers() -> dict[str, Solver]:
 
     @torch.no_grad()
     def solve(make_loop: Callable[..., Loop], model: Model, noise: Tensor, steps: int) -> Tensor:
-        return make_loop(model, noise, steps=steps, graph=False)().samples
+        with evaluating(model.sources()):
+            return make_loop(model, noise, steps=steps, graph=False)().samples
 
     return {name: partial(solve, make_loop) for name, make_loop in peer_loops().items()}

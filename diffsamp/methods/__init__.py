@@ -1,7 +1,7 @@
 """The methods, by name. Each only makes a plan; the engine runs it."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypedDict
@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from diffsamp.methods import auto, midpoint, paper, references
-from diffsamp.methods.grids import checked_grid, named_grid
+from diffsamp.methods.grids import checked_grid, named_grid, plain_rounds, usual_grid
 from diffsamp.plans import Plan, TablePlan
-from diffsamp.schedules import NoiseSchedule
+from diffsamp.schedules import PURE_NOISE, DiscreteSchedule, NoiseSchedule
 from diffsamp.support.errors import check_choice, check_integer
 from diffsamp.support.seeds import run_key
 
 DEFAULT_STEPS = 20
+MOST_DISTILLED_STEPS = 8  # a run this short may be a distilled model's, whose outputs are no ODE's velocity
 MOST_STEPS = 1_000_000
+CRAMPED = 20  # a round this many times shorter than the next, in log σ, nearly repeats its level
+LEAP = 20  # in σ
 
 
 class GridMethod(NamedTuple):
@@ -28,10 +31,10 @@ class GridMethod(NamedTuple):
 
 GRID_METHODS = {
     "auto": GridMethod(auto.auto, auto.auto_grid),
-    "ddim": GridMethod(references.ddim, partial(named_grid, "log")),
-    "dpm++2m": GridMethod(references.dpm_solver_2m, partial(named_grid, "log")),
-    "unipc": GridMethod(references.unipc, partial(named_grid, "log")),
-    "ipndm": GridMethod(references.ipndm, partial(named_grid, "karras")),
+    "ddim": GridMethod(references.ddim, partial(usual_grid, "log")),
+    "dpm++2m": GridMethod(references.dpm_solver_2m, partial(usual_grid, "log")),
+    "unipc": GridMethod(references.unipc, partial(usual_grid, "log")),
+    "ipndm": GridMethod(references.ipndm, partial(usual_grid, "karras")),
 }
 RANDOM_METHODS: dict[str, Callable[..., Plan]] = {"midpoint": midpoint.midpoint, "paper": paper.paper}
 METHODS = (*GRID_METHODS, *RANDOM_METHODS)
@@ -79,6 +82,8 @@ def make_plan(
     if method in RANDOM_METHODS:
         _check_options(method, RANDOM_METHODS[method], options | ({"grid": grid} if grid else {}))
         shared = None if schedule_seed is None else run_key(schedule_seed)
+        coarse = schedule.steep or (isinstance(schedule, DiscreteSchedule) and len(schedule.sigmas) < 1000)
+        schedule = schedule.for_steps(steps) if coarse and levels is None else schedule
         return RANDOM_METHODS[method](schedule, steps, shared, levels, **options)
     _check_options(method, GRID_METHODS[method].build, options)
     key = method, steps, None if levels is None else levels.tobytes(), grid, repr(options)
@@ -94,13 +99,17 @@ def _grid_plan(
     **options: Any,
 ) -> TablePlan:
     build, default_grid = GRID_METHODS[method]
-    if given is not None:
-        sigmas = given
-    else:
-        sigmas = default_grid(schedule, steps) if grid is None else named_grid(grid, schedule, steps)
-    # A repeated level is a round that changes nothing, after which the method starts afresh.
-    cuts = [0, *(np.flatnonzero(np.diff(sigmas) == 0) + 1), len(sigmas)]
-    runs = {a: build(sigmas[a:b], schedule, **options) for a, b in pairwise(cuts) if b - a > 1}
+    chosen = given is None and grid is None
+    if given is None:
+        given = (
+            default_grid(schedule.for_steps(steps), steps)
+            if grid is None
+            else named_grid(grid, schedule, steps)
+        )
+    sigmas = given
+    # The references follow their papers on any grid that the caller sets.
+    plain = plain_rounds(schedule) if chosen or method == "auto" else 0
+    runs = {a: build(sigmas[a : b + 1], schedule, **options) for a, b in _stretches(sigmas, plain)}
     depth = max((run.depth for run in runs.values()), default=1)
     carry, weights = torch.ones(steps, dtype=torch.float64), torch.zeros(steps, depth, dtype=torch.float64)
     for first, run in runs.items():
@@ -109,6 +118,21 @@ def _grid_plan(
     return TablePlan.sequential(
         sigmas, carry, weights, next((run.basis for run in runs.values()), (1.0, 0.0))
     )
+
+
+def _stretches(sigmas: np.ndarray, plain: int) -> Iterator[tuple[int, int]]:
+    """The first and last level of each part that starts afresh. Each of the last `plain` rounds is one.
+
+    A repeated level is a round that changes nothing. Nearly repeated ones give no slope to extrapolate,
+    and nor does a first level far above the rest, where a predicted noise says nothing of the data.
+    """
+    lengths = -np.diff(np.log(sigmas[:-1]))
+    cramped = np.append(CRAMPED * lengths[:-1] < lengths[1:], [False] * min(2, len(sigmas) - 1))
+    if len(lengths) > 1 and sigmas[0] < 0.01 * PURE_NOISE:
+        cramped[0] |= lengths[0] > max(3 * lengths[1], np.log(LEAP))
+    alone = cramped | (np.diff(sigmas) == 0) | (np.arange(len(sigmas) - 1) >= len(sigmas) - 1 - plain)
+    cuts = np.unique([0, *np.flatnonzero(alone), *np.flatnonzero(alone) + 1, len(sigmas) - 1]).tolist()
+    return ((first, last) for first, last in pairwise(cuts) if sigmas[first] > sigmas[last])
 
 
 def _check_options(method: str, build: Callable[..., Plan], options: dict[str, Any]) -> None:

@@ -13,11 +13,12 @@ docs/samplers.md has the method. Sizes are in units of the schedule's `data_scal
 from functools import lru_cache
 
 import numpy as np
+import torch
 
 from diffsamp.methods.grids import named_grid, warped_grid
 from diffsamp.methods.references import unipc
 from diffsamp.plans import DENOISED, TablePlan
-from diffsamp.schedules import PURE_NOISE, NoiseSchedule
+from diffsamp.schedules import PURE_NOISE, DiscreteSchedule, NoiseSchedule
 
 DEPTH = 8
 LONGEST_FIT = 128  # on finer grids, polynomial extrapolation is as good and costs nothing to plan
@@ -29,18 +30,17 @@ def auto_grid(schedule: NoiseSchedule, steps: int) -> np.ndarray:
     """Short runs stop early, and leave the finest detail to their last weights."""
     if steps > LONGEST_FIT:
         return named_grid("log", schedule, steps)
-    return warped_grid(
-        schedule, steps, bottom=0.085 * schedule.data_scale * schedule.fineness * (steps / 10) ** -2.07
-    )
+    bottom = 0.085 * schedule.data_scale * schedule.fineness * (steps / 10) ** -2.07
+    if isinstance(schedule, DiscreteSchedule):  # no earlier than diffusers' default spacing does
+        bottom = 0.0 if schedule.steep else min(bottom, schedule.sigmas[(len(schedule.sigmas) - 1) // steps])
+    return warped_grid(schedule, steps, bottom)
 
 
 class Prior:
     """Coordinates as rows. The last is a point mass, which the result must hit exactly."""
 
-    mean = 1.65
-
-    def __init__(self, levels: np.ndarray, ceiling: float, fineness: float):
-        self.ceiling = ceiling
+    def __init__(self, levels: np.ndarray, ceiling: float, fineness: float, offset: float):
+        self.ceiling, self.mean = ceiling, 1.65 * offset
         length = (len(levels) - 1) / 10  # a longer run resolves a wider range of sizes
         largest = 21.0 * length**0.07
         if levels[0] > 0.01 * PURE_NOISE:  # the first step leaps past sizes that nothing later can recover
@@ -84,6 +84,16 @@ class Prior:
 
 def auto(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
     steps = len(sigmas) - 1
+    if steps > LONGEST_FIT and sigmas[-1] == 0 and sigmas[-2] > 1.01 * schedule.sigma_min:
+        # Only fitted weights make up for a grid that stops early.
+        head, tail = (
+            unipc(sigmas[:-LONGEST_FIT], schedule, order=3),
+            auto(sigmas[-LONGEST_FIT - 1 :], schedule),
+        )
+        weights = torch.cat(
+            [torch.nn.functional.pad(head.weights, (0, 0, 0, tail.depth - head.depth)), tail.weights]
+        )
+        return TablePlan(sigmas[:, None], torch.cat([head.carry, tail.carry]), weights)
     if steps == 1 or steps > LONGEST_FIT:
         return unipc(sigmas, schedule, order=3)
     levels = sigmas / schedule.data_scale
@@ -91,15 +101,17 @@ def auto(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
     # A predicted noise's error grows with σ in the denoised value. Where the schedule rules that
     # prediction out, or the network is preconditioned, it levels off.
     ceiling = 400 if schedule.kind == "vp" and schedule.sigma_max < PURE_NOISE else 10
-    table = _fitted_table(tuple(levels.tolist()), lowest, ceiling, schedule.fineness)
+    table = _fitted_table(tuple(levels.tolist()), lowest, ceiling, schedule.fineness, schedule.offset)
     return TablePlan.sequential(sigmas, table[:, 0], table[:, 1:], DENOISED)
 
 
 @lru_cache(maxsize=32)
-def _fitted_table(grid: tuple[float, ...], lowest: float, ceiling: float, fineness: float) -> np.ndarray:
+def _fitted_table(
+    grid: tuple[float, ...], lowest: float, ceiling: float, fineness: float, offset: float
+) -> np.ndarray:
     """Each round's carry and then its weights."""
     levels, steps = np.array(grid), len(grid) - 1
-    prior = Prior(levels, ceiling, fineness)
+    prior = Prior(levels, ceiling, fineness, offset)
     spacings = -np.diff(np.log(levels[:-1]))
     unit = np.eye(OWN_NOISE + steps)
     mean = prior.mean * unit[MEAN]

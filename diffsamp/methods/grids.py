@@ -26,6 +26,23 @@ def named_grid(name: str, schedule: NoiseSchedule, steps: int) -> np.ndarray:
     return snapped(np.append(levels, 0.0), schedule, spread=True)
 
 
+def usual_grid(otherwise: str, schedule: NoiseSchedule, steps: int) -> np.ndarray:
+    """The grid that a classic solver's users would give this kind of model."""
+    if schedule.steep:  # diffusers' "leading" spacing
+        return snapped(np.append(schedule.uniform_in_time(steps).numpy(), 0.0), schedule, spread=True)
+    usual = {"flow": "time", "edm": "karras"} if schedule.bounded else {}
+    return named_grid(usual.get(schedule.kind, otherwise), schedule, steps)
+
+
+def plain_rounds(schedule: NoiseSchedule) -> int:
+    """How many last rounds should be first order.
+
+    A steep schedule leaves few timesteps at low noise, where its networks are then rough, and these are
+    mostly small networks for data without fine detail. Extrapolating there magnifies their errors.
+    """
+    return 4 if schedule.steep else 0
+
+
 def warped_levels(
     places: np.ndarray, top: float, bottom: float, high: tuple[float, float], low: tuple[float, float]
 ) -> np.ndarray:
@@ -64,7 +81,9 @@ def snapped(sigmas: np.ndarray, schedule: NoiseSchedule, *, spread: bool = False
         ramp = np.arange(len(times))
         if times[-1] - times[0] >= ramp[-1]:
             apart = np.minimum(np.maximum.accumulate(times - ramp), times[-1] - ramp[-1]) + ramp
-            levels[:-1] = schedule.snap(schedule.sigma(torch.from_numpy(apart))).numpy()[::-1]
+        else:  # more calls than timesteps: take them all
+            apart = np.linspace(times[0], times[-1], len(times)).round()
+        levels[:-1] = schedule.snap(schedule.sigma(torch.from_numpy(apart))).numpy()[::-1]
     return levels
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.methods.grids import warped_levels
+from diffsamp.methods.grids import plain_rounds, warped_levels
 from diffsamp.methods.randomized import Lookup, SegmentedPlan, first_cells, injected_noise
 from diffsamp.plans import Plan, Rounds
 from diffsamp.schedules import NoiseSchedule, finite_top
@@ -30,7 +30,8 @@ class MidpointPlan(SegmentedPlan):
     def __init__(
         self, schedule: NoiseSchedule, edges: np.ndarray, lengths: np.ndarray, key: Tensor | None, end: float
     ):
-        super().__init__(schedule, edges, lengths, key)
+        self.plain = plain_rounds(schedule)
+        super().__init__(schedule, edges, lengths, key, self.plain)
         self.end = float(end)
         self.depth = 4 if len(edges) > FEWEST_QUADRATIC_CELLS else 3
         self.pivot = PIVOT / schedule.data_scale
@@ -40,7 +41,7 @@ class MidpointPlan(SegmentedPlan):
         self.noisy = frozenset(np.flatnonzero(self.next_cell[:-1] <= self.cell[:-1]).tolist())
 
     def _rounds(self, index: np.ndarray, lookup: Lookup) -> Rounds:
-        cell, position = self.cell[index], self.position[index]
+        cell, position = self.cell[index], self.position[index] * (index < self.rounds - self.plain)
         final = lookup(index == self.rounds - 1)
         below, *nodes = lookup.node(cell + 1 - np.arange(self.depth + 1)[:, None, None])
         sigma, edge = nodes[0], lookup.edge(cell)

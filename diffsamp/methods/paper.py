@@ -180,7 +180,7 @@ def paper(
         h = _spanning_step(T, segments, top, schedule.sigma_min) if c1 is None else _step(T, c1, K)
     else:
         # The paper's constants suit its targets, of scale 3 or less. Larger ones need a higher start.
-        widening = 1 + math.log(max(1, schedule.data_scale / 3)) / math.log(max(T, 3))
+        widening = 1 + math.log(max(1, schedule.data_scale * schedule.offset / 3)) / math.log(max(T, 3))
         h = _step(T, C1 * widening if c1 is None else c1, segments or SEGMENTS)
         top = _top(T, C0 * widening if c0 is None else c0)
     _check_segments(steps, K)

@@ -49,7 +49,7 @@ class Lookup:
             return self._nodes.index_select(0, places).view(*cells.shape[:-1], -1)
         cells = cells.clip(0, len(self.plan.edges) - 2)
         return self.plan.schedule.snap(
-            draw_levels(self.edge(cells), self.edge(cells + 1), self.keys, self(cells))
+            draw_levels(self(self.plan.highest[cells]), self.edge(cells + 1), self.keys, self(cells))
         )
 
 
@@ -57,18 +57,31 @@ class SegmentedPlan(Plan):
     """A segment goes down one cell a call; noise then takes it half of the way back up."""
 
     def __init__(
-        self, schedule: NoiseSchedule, edges: np.ndarray, lengths: np.ndarray, run_key: Tensor | None
+        self,
+        schedule: NoiseSchedule,
+        edges: np.ndarray,
+        lengths: np.ndarray,
+        run_key: Tensor | None,
+        fixed: int = 0,
     ):
         self.schedule, self.edges, self.run_key = schedule, edges, run_key
         self.per_sample = run_key is None
+        # The highest that each cell's node may lie. In the last `fixed` cells it lies at the lower edge.
+        self.highest = np.where(np.arange(len(edges) - 1) < len(edges) - 1 - fixed, edges[:-1], edges[1:])
         self.rounds = int(lengths.sum())
         ends = np.cumsum(lengths)
         starts = first_cells(lengths)
         self.position = np.arange(self.rounds) - np.repeat(ends - lengths, lengths)  # within the segment
         self.cell = np.repeat(starts[:-1], lengths) + self.position
         self.next_cell = np.append(self.cell[1:], starts[-1])
-        for table in (self.edges, self.position, self.cell, self.next_cell):
+        for table in (self.edges, self.highest, self.position, self.cell, self.next_cell):
             table.flags.writeable = False
+
+    def on(self, schedule: NoiseSchedule) -> Self:
+        """The same draws, for a model that rounds its time otherwise."""
+        plan = copy.copy(self)
+        vars(plan).update(schedule=schedule, kept=Memo())
+        return plan
 
     def from_round(self, first: int) -> Self:
         """The rest of a single segment, on the same nodes and with no outputs behind it."""

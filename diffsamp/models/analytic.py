@@ -23,14 +23,15 @@ def _numbers(name: str, values: Any) -> Tensor:
     return tensor
 
 
-def _default_schedule(mean_square: float, variances: Tensor) -> NoiseSchedule:
+def _default_schedule(mean_square: float, mean: Tensor, variances: Tensor) -> NoiseSchedule:
     """From where the start forgets the target, to well below the target's finest feature."""
-    scale = math.sqrt(mean_square) or 1.0
+    size, spread = math.sqrt(mean_square) or 1.0, math.sqrt(max(0, mean_square - float(mean.square().mean())))
+    scale = min(size, 2 * spread) if spread > 1e-6 * size else size
     positive = variances[variances > 0]
     finest = math.sqrt(positive.min()) if len(positive) else scale
     lowest = min(max(0.02 * finest, 1e-5 * scale), 2e-3 * scale)
-    schedule = EDMSchedule(lowest, 400 * scale, scale, bounded=False)
-    schedule.fineness = lowest / (2e-3 * scale)
+    schedule = EDMSchedule(lowest, 400 * size, scale, bounded=False)
+    schedule.fineness, schedule.offset = lowest / (2e-3 * scale), size / scale
     return schedule
 
 
@@ -102,7 +103,7 @@ class Gaussian(Analytic):
                 f"covariance, got shape {tuple(spread.shape)}"
             )
         mean_square = float(self.mean.square().mean() + self.variances.mean())
-        schedule = schedule or _default_schedule(mean_square, self.variances)
+        schedule = schedule or _default_schedule(mean_square, self.mean, self.variances)
         super().__init__(schedule, self.mean.shape, (self.mean.flatten(), self.variances, *axes))
 
     def _flat_estimate(self, x: Tensor, sigma: Tensor, score: bool) -> Tensor:
@@ -145,7 +146,7 @@ class GaussianMixture(Analytic):
         self.variances = self.variances.expand(count).contiguous()
         flat = self.means.flatten(1)
         mean_square = float(self.weights @ (flat.norm(dim=1).square() / flat.shape[1] + self.variances))
-        schedule = schedule or _default_schedule(mean_square, self.variances)
+        schedule = schedule or _default_schedule(mean_square, self.weights @ flat, self.variances)
         variances = self.variances[:1] if (self.variances == self.variances[0]).all() else self.variances
         super().__init__(schedule, self.means.shape[1:], (self.weights, flat, variances))
 

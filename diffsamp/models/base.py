@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from diffsamp.models.conditioning import Conditioning, map_tensors, placed
+from diffsamp.models.modes import evaluating
 from diffsamp.schedules import NoiseSchedule
 from diffsamp.schedules.predictions import check_prediction, conversions
 from diffsamp.support.devices import default_device, free_bytes, upload
@@ -144,9 +145,9 @@ class Model(ABC):
         alpha = self.schedule.alpha(level)
         scaled = alpha * x
         time = self.schedule.seen_time(level.flatten())
-        output = self(
-            scaled, time, placed(self.conditioning if conditioning is None else conditioning, x.device)
-        ).to(x.dtype)
+        inputs = placed(self.conditioning if conditioning is None else conditioning, x.device)
+        with evaluating(self.sources()):
+            output = self(scaled.clone(), time, inputs).to(x.dtype)
         data, noise = (a * scaled + b * output for a, b in conversions(self.prediction, level, alpha))
         return data, -noise / level
 

@@ -1,8 +1,9 @@
 """Load the denoising network of a diffusers checkpoint. Only safetensors and JSON are read."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +22,21 @@ class ImageUNet(nn.Module):
 
     def __init__(self, unet: Any):
         super().__init__()
-        self.unet = unet.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+        self.unet = unet.eval().requires_grad_(False)
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        # CUDA's GroupNorm undoes channels-last, which then costs a sixth of the time at large batches.
+        self._layout = torch.channels_last if self.unet.conv_in.weight.is_cpu else torch.contiguous_format
+        self.unet.to(memory_format=self._layout)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._lay_out()
+        return self
 
     def forward(self, x: Tensor, time: Tensor, class_labels: Tensor | None = None) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=self._layout)
         rows = max(1, CPU_PIXELS_A_PASS // (x.shape[2] * x.shape[3]))
         if not x.is_cpu or torch.compiler.is_exporting() or x.shape[0] <= rows:
             return self.unet(x, time, class_labels).sample
@@ -43,8 +55,11 @@ def from_unet(unet: Any, scheduler_config: dict[str, Any]) -> Network:
     size = unet.config.sample_size
     shape = size and (unet.config.in_channels, *((size, size) if isinstance(size, int) else size))
     prediction = prediction_from_config(scheduler_config.get("prediction_type"), schedule)
+    # Elsewhere clipping only bends the path, and the samples are left unclipped.
+    clips = schedule.steep and scheduler_config.get("clip_sample")
+    clip = scheduler_config.get("clip_sample_range", 1.0) if clips else None
     model = Network(
-        ImageUNet(unet), schedule, prediction, shape, unet.config.time_embedding_type == "learned"
+        ImageUNet(unet), schedule, prediction, shape, unet.config.time_embedding_type == "learned", clip
     )
     model.replayable = True
     return model

@@ -5,16 +5,18 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from diffsamp.models.base import Call, Model
+from diffsamp.models.base import Call, Model, per_row
 from diffsamp.models.conditioning import Conditioning, expand, join
 from diffsamp.models.placement import compute_dtype, execution_device
 from diffsamp.schedules import NoiseSchedule
-from diffsamp.support.errors import ModelOutputError, check_integer
+from diffsamp.schedules.predictions import to_denoised
+from diffsamp.support.errors import ModelOutputError, check_integer, check_positive
 
 
 def prediction_part(output: Any, x: Tensor) -> Tensor:
@@ -46,11 +48,14 @@ class Network(Model):
         prediction: str,
         shape: Sequence[int] | None = None,
         integer_timesteps: bool = False,
+        clip: float | None = None,
     ):
         if not callable(fn):
             raise TypeError(f"the model must be callable as fn(x, t), got {type(fn).__name__}")
         super().__init__(schedule, prediction)
-        self.fn = fn
+        self.fn, self._predicts = fn, prediction
+        self.clip = None if clip is None else check_positive("clip", clip)
+        self.prediction = prediction if clip is None else "sample"
         self.shape = None if shape is None else tuple(check_integer("each size in shape", n) for n in shape)
         self.integer_timesteps = integer_timesteps
         if integer_timesteps:
@@ -119,7 +124,15 @@ class Network(Model):
             wide = output.to(torch.promote_types(x.dtype, torch.float32)).unflatten(0, (2, -1))
             return torch.lerp(wide[1], wide[0], guidance)
 
-        return call
+        return call if self.clip is None else partial(self._clipped, call, self.clip)
+
+    def _clipped(self, call: Call, bound: float, x: Tensor, time: Tensor) -> Tensor:
+        sigma = per_row(self.schedule.sigma(time), x)
+        output = call(x.clone(), time.clone())
+        return to_denoised(self._predicts, x, output, sigma, self.schedule.alpha(sigma)).clamp(-bound, bound)
+
+    def decode(self, samples: Tensor) -> Tensor:
+        return super().decode(samples if self.clip is None else samples.clamp(-self.clip, self.clip))
 
 
 def wrap(
@@ -132,6 +145,7 @@ def wrap(
     unconditional: Conditioning | None = None,
     guidance: float = 1.0,
     integer_timesteps: bool = False,
+    clip: float | None = None,
 ) -> Network:
     """Make a model of `fn(x, t, **conditioning)`, where `t` has one entry a row, in the model's units.
 
@@ -142,6 +156,8 @@ def wrap(
         conditioning: keyword arguments of `fn`. Tensors have one row a sample, or one row for all.
         unconditional, guidance: classifier-free guidance, computed in one call of twice the rows.
         integer_timesteps: evaluate at whole timesteps only, and pass `t` as int64.
+        clip: the data's range, for a model that was sampled with clipping. Each estimate of the data, and
+            the result, is kept within ±`clip`.
     """
-    network = Network(fn, schedule, prediction, shape, integer_timesteps)
+    network = Network(fn, schedule, prediction, shape, integer_timesteps, clip)
     return network.conditioned(conditioning or {}, unconditional, guidance)

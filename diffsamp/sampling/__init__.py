@@ -9,8 +9,10 @@ from torch import Tensor
 from diffsamp.methods import MethodOptions
 from diffsamp.models.base import Model
 from diffsamp.plans import Plan
+from diffsamp.sampling.request import batch_shape, check_room
 from diffsamp.sampling.results import Preview, Result, joined
 from diffsamp.sampling.sampler import Sampler
+from diffsamp.support.devices import default_device
 
 __all__ = ["Preview", "Result", "Sampler", "sample"]
 
@@ -67,6 +69,8 @@ def sample(
         check_finite=check_finite,
         **options,
     )
+    if noise is None:
+        check_room(batch_shape(model, shape, count, None), sampler.device or default_device())
     return joined(
         sampler.chunks(
             shape, count=count, noise=noise, seed=seed, first=first, progress=progress, callback=callback

@@ -1,10 +1,12 @@
 """Which samples are asked for, and where their noise comes from."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from diffsamp.engine.run import check_state
 from diffsamp.models.base import Model
 from diffsamp.models.conditioning import check_rows
 from diffsamp.support.devices import default_device, upload
@@ -60,7 +62,7 @@ def batch_shape(
     if shape is not None and not isinstance(shape, Sequence):
         raise ValueError(f"shape must be (count, ...), got {shape!r}")
     if noise is not None:
-        check_noise(noise)
+        check_state(noise, "noise")
         if shape is not None and tuple(shape) != noise.shape:
             raise ValueError(f"shape {tuple(shape)} differs from the noise's, {tuple(noise.shape)}")
         shape = noise.shape
@@ -75,10 +77,16 @@ def batch_shape(
     return sizes
 
 
-def check_noise(noise: Tensor) -> Tensor:
-    if not isinstance(noise, Tensor) or not noise.is_floating_point() or not noise.ndim:
-        raise ValueError("noise must be a floating-point tensor of unit Gaussians, shaped (count, ...)")
-    return noise
+def check_room(sizes: Sequence[int], device: torch.device) -> None:
+    """Before any work. Memory that is never written to costs nothing, so the allocator can be asked."""
+    if math.prod(sizes) > 2**28:
+        try:
+            torch.empty(sizes, device=device)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"samples of shape {tuple(sizes)} do not fit in the memory of {device}; Sampler.chunks "
+                "gives them a part at a time"
+            ) from error
 
 
 def check_shape(model: Model, sizes: Sequence[int]) -> None:

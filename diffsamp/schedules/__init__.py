@@ -19,6 +19,8 @@ from diffsamp.support.memo import Memo
 
 # Stands for σ = ∞ (flow time 1, zero terminal SNR). Its square and fourth power fit in float32.
 PURE_NOISE = 1e9
+STEEP_LEAP = 4  # in σ, between the last two timesteps
+MOST_WHOLE_STEPS = 128  # longer runs need nodes between the lowest of 1,000 timesteps
 
 
 class NoiseSchedule(ABC):
@@ -31,6 +33,8 @@ class NoiseSchedule(ABC):
     kind: ClassVar[str]
     rounding: Callable[[Tensor], Tensor] | None = None
     fineness = 1.0  # below 1 if the data are known to have finer detail, for their scale, than images do
+    offset = 1.0  # the data's distance from zero, in units of its scale, where that is known to be more
+    steep = False  # whether it ends with a leap to nearly zero SNR, as cosine schedules do
 
     def __init__(self, sigma_min: float, sigma_max: float, data_scale: float = 1.0, bounded: bool = True):
         self.sigma_min = check_positive("sigma_min", sigma_min)
@@ -62,6 +66,10 @@ class NoiseSchedule(ABC):
         schedule = copy.copy(self)
         schedule.rounding, schedule.kept = rounding, Memo(32)
         return schedule
+
+    def for_steps(self, steps: int) -> Self:
+        """The part of this schedule that a run of `steps` calls should use, unless it is told otherwise."""
+        return self
 
     def seen_time(self, sigma: Tensor) -> Tensor:
         time = self.time(sigma)
@@ -113,7 +121,7 @@ class NoiseSchedule(ABC):
     @staticmethod
     def from_config(config: Mapping[str, Any]) -> "NoiseSchedule":
         """The training schedule that a diffusers scheduler config describes."""
-        count = check_integer("num_train_timesteps", config.get("num_train_timesteps", 1000), 2, 10**6)
+        count = check_integer("num_train_timesteps", config.get("num_train_timesteps", 1000), 1, 10**6)
         if is_flow_config(config):
             if config.get("invert_sigmas"):
                 raise ValueError("flow configs with invert_sigmas are not supported")
@@ -166,6 +174,30 @@ class DiscreteSchedule(NoiseSchedule):
         self.sigmas = sigmas
         self._logarithms = torch.from_numpy(np.log(sigmas))
         self._placed = Memo()
+        self.steep = STEEP_LEAP * sigmas[-2] < sigmas[-1] < PURE_NOISE
+
+    def for_steps(self, steps: int) -> Self:
+        """Whole timesteps, which are all that a network saw, from no higher than a step can come down.
+
+        An error in the predicted noise grows by a step's ratio of levels, so short runs start lower.
+        """
+        count = len(self.sigmas)
+        whole = self.rounding is None and (steps <= MOST_WHOLE_STEPS or count < 1000)
+        schedule = self.rounded() if whole else copy.copy(self)
+        if self.sigma_max < PURE_NOISE:
+            stock_top = self.sigmas[int(count * (1 - 1 / max(steps, 1.6)))]  # of diffusers' default spacing
+            highest = min(stock_top, self.sigmas[-2]) if self.steep else stock_top * steps**1.6
+            top = self.sigmas[max(1, np.searchsorted(self.sigmas, highest, "right") - 1)]
+            schedule.sigma_max, schedule.kept = float(top), Memo(32)
+        return schedule
+
+    def seen_time(self, sigma: Tensor) -> Tensor:
+        # Many callers cut a timestep down to a whole number, and 499.9999 must not become 499.
+        time = super().seen_time(sigma)
+        nearest = time.round()
+        return torch.where(
+            (time - nearest).abs() < (1e-7 if time.dtype == torch.float64 else 5e-4), nearest, time
+        )
 
     def _log_sigmas(self, like: Tensor) -> Tensor:
         place = like.device, like.dtype
@@ -179,6 +211,7 @@ class DiscreteSchedule(NoiseSchedule):
         return below + ((level - low) / (high - low)).clamp(0, 1)
 
     def sigma(self, time: Tensor) -> Tensor:
+        time = time if time.is_floating_point() else time.float()
         table = self._log_sigmas(time)
         below = time.long().clamp(0, len(table) - 2)
         return torch.lerp(table[below], table[below + 1], time - below).exp()

@@ -9,6 +9,7 @@ from torch import Tensor
 from diffsamp.models.analytic import Analytic
 from diffsamp.models.base import Model
 from diffsamp.models.conditioning import placed
+from diffsamp.models.modes import evaluating
 from diffsamp.support.devices import true_float32
 from diffsamp.support.errors import ModelOutputError, check_integer, check_positive
 from diffsamp.support.seeds import randn
@@ -41,7 +42,7 @@ def jacobian_norm(
         max(1, ELEMENTS_A_CALL // x[0].numel()) if max_rows is None else check_integer("max_rows", max_rows)
     )
     # TF32 convolutions would round a finite difference away.
-    with torch.inference_mode(False), torch.no_grad(), true_float32():
+    with torch.inference_mode(False), torch.no_grad(), true_float32(), evaluating(model.sources()):
         x, level, starts = x.clone(), level.clone(), randn(x.shape, seed, device=x.device).to(x.dtype)
         gradients = _has_gradients(model, x, level) if gradients is None else gradients
         return torch.cat(

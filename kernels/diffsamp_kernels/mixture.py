@@ -13,6 +13,7 @@ from torch.autograd.forward_ad import unpack_dual
 from diffsamp_kernels import uses_triton
 
 MOST_FUSED_ELEMENTS = 128  # of a sample; a larger one leaves no room for a tile in registers
+MOST_FUSED_WORK = 2**28  # samples × components × elements; beyond it, matrix products are quicker
 CPU_TILE, DEVICE_TILE = 2**17, 2**24  # samples × components; the first stays in a core's cache
 FEW_ELEMENTS = 16  # below this, loops along a sample are too short to vectorise
 NEGLIGIBLE = -60.0  # a log ratio of posteriors
@@ -45,7 +46,8 @@ def mixture_estimate(x: Tensor, sigma: Tensor, components: Components, score: bo
     """∇ log p(x) or E[data | x], for x (B, E) and σ (B,)."""
     if torch.compiler.is_compiling() or any(map(_differentiated, (x, sigma))):
         return tiled_estimate(x, sigma, components, score)
-    if x.shape[1] <= MOST_FUSED_ELEMENTS and uses_triton(x.device, x.dtype):
+    small = x.shape[1] <= MOST_FUSED_ELEMENTS and len(x) * components.means.numel() <= MOST_FUSED_WORK
+    if small and uses_triton(x.device, x.dtype):
         from diffsamp_kernels.mixture_triton import fused_estimate
 
         return fused_estimate(x, sigma, components, score)

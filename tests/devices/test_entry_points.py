@@ -187,7 +187,7 @@ def test_sample_with_a_checkpoint_and_a_prompt(tiny, checkpoint, runs):
     for model in (f"{checkpoint} --processors 2", f"{tiny.save_text_pipeline(Path('text'))} --prompt cat"):
         for name, device in (("there", default_device().type), ("here", "cpu")):
             runs.clear()
-            command(f"sample {model} --count 2 --steps 3 --device {device} --out {name}.npy")
+            command(f"sample {model} --count 2 --steps 9 --device {device} --out {name}.npy")
             assert runs == {device}
         np.testing.assert_allclose(np.load("there.npy"), np.load("here.npy"), atol=0.02)
 

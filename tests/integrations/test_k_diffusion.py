@@ -1,6 +1,7 @@
 """`sample_diffsamp`, and the ComfyUI nodes against a stand-in for ComfyUI."""
 
 import dataclasses
+import itertools
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -192,3 +193,36 @@ def test_the_nodes_do_not_import_diffusers():
         "import sys; from diffsamp.comfyui import NODE_CLASS_MAPPINGS; sys.exit('diffusers' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_short_run_takes_eulers_steps_unless_auto_is_asked_for(comfy):
+    def distilled(x, sigma, **others):
+        return (x / 3).sin()
+
+    x, sigmas = 14.6 * NOISE, karras(8)
+    expected = x
+    for sigma, following in itertools.pairwise(sigmas):
+        expected = expected + (expected - distilled(expected, sigma)) / sigma * (following - sigma)
+    sampling = Discrete()
+    sampling.denoise = distilled
+    assert relative_error(sample_diffsamp(distilled, x, sigmas), expected) < 1e-5
+    assert relative_error(comfy(sampling, *NODES["DiffsampSampler"]().build(), sigmas)[0], expected) < 1e-5
+    assert relative_error(sample_diffsamp(distilled, x, sigmas, method="auto"), expected) > 0.01
+
+
+def test_context_windows_find_each_calls_sigma_in_their_list():
+    found = []
+
+    def model(x, sigma, model_options):
+        listed = model_options["transformer_options"]["sample_sigmas"]
+        found.extend(torch.isclose(listed, sigma[0], rtol=1e-4).nonzero().flatten().tolist())
+        return denoiser(x, sigma)
+
+    options = {"model_options": {"transformer_options": {"sample_sigmas": karras(10)}}}
+    sample_diffsamp(model, NOISE, karras(10), options, method="midpoint")
+    assert found == list(range(10))
+
+
+def test_a_flow_between_images_is_refused(comfy):
+    with pytest.raises(ValueError, match="IMG_TO_IMG_FLOW"):
+        comfy(type("IMG_TO_IMG_FLOW", (Flow,), {})(), *NODES["DiffsampSampler"]().build(), karras(4) / 15)

@@ -146,7 +146,7 @@ def test_a_failed_call_leaves_the_pipeline_as_it_was():
     ["StableDiffusion", "StableDiffusionXLControlNet", "PixArtAlpha", "StableDiffusion3", "Flux", "Wan"],
 )
 def test_sampling_the_model_gives_the_latents_of_the_pipeline(name):
-    pipe, state = pipeline(name), torch.get_rng_state()
+    pipe, state = pipeline(name, keep_grid=False), torch.get_rng_state()
     model = pipeline_model(stock_pipeline(name), guidance_scale=2.0, **inputs(name))
     noise = randn(2, *model.shape)
     latents = call(pipe, name, latents=noise, guidance_scale=2.0)

@@ -191,7 +191,7 @@ def test_a_saved_pipeline_keeps_its_plan(tmp_path):
     absent = {key: None for key, part in pipe.components.items() if part is None}
     loaded = d.StableDiffusionPipeline.from_pretrained(tmp_path, **absent)
     assert '"diffsamp.diffusers"' in (tmp_path / "model_index.json").read_text()
-    assert torch.equal(call(loaded, name), call(pipeline(name, method="unipc"), name))
+    assert torch.equal(call(loaded, name), call(pipeline(name, method="unipc", keep_grid=False), name))
 
 
 @pytest.mark.hub

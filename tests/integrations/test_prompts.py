@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 
 def command(folder, out, *words):
     prompts = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
-    return main(["sample", str(folder), *prompts, "--steps", "4", "--out", str(out), *words])
+    return main(["sample", str(folder), *prompts, "--steps", "9", "--out", str(out), *words])
 
 
 def test_the_model_encodes_its_prompts_once(folder):
@@ -33,7 +33,7 @@ def test_the_model_encodes_its_prompts_once(folder):
     pipe.text_encoder.register_forward_hook(lambda *call: encodings.append(call))
     samples = ds.sample(model, noise=noise, steps=5).samples
     assert not encodings
-    pipe.scheduler = DiffsampScheduler.from_config(pipe.scheduler.config)
+    pipe.scheduler = DiffsampScheduler.from_config(pipe.scheduler.config, method="auto", keep_grid=False)
     latents = pipe(PROMPTS, num_inference_steps=5, latents=noise, output_type="latent", **options).images
     assert relative_error(samples, latents) < 1e-4
 

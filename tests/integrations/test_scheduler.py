@@ -30,13 +30,17 @@ NOISE = randn(2, 3, 4, 4)
 
 
 def ours(stock, **options):
+    options = options if "plan" in options else {"method": "auto"} | options
     return DiffsampScheduler.from_config(STOCK.get(stock, stock).config, **options)
 
 
 def run(scheduler, predict, *args, x=NOISE, generator=None, **kwargs):
     scheduler.set_timesteps(*args, **kwargs)
+    scale = getattr(scheduler, "scale_model_input", lambda x, t: x)
+    if len(scheduler.timesteps):  # `x` is the network's first input, whatever scale the latents have
+        x = x / scale(torch.ones(1), scheduler.timesteps[0]).to(x.dtype)
     for t in scheduler.timesteps:
-        output = predict(x.double(), t.double()).to(x.dtype)
+        output = predict(scale(x, t).double(), t.double()).to(x.dtype)
         x = scheduler.step(output, t, x, generator=generator).prev_sample
     return x
 
@@ -74,7 +78,7 @@ def test_switching_back_restores_the_stock_scheduler(name):
         ("sd", {"metod": "ddim"}, "no option 'metod'"),
         ("sd", {"segments": 2}, "segments"),
         ("sd", {"plan": {"format": "other"}}, "plan is not usable"),
-        ("sd", {"diffsamp_version": 2}, "format version"),
+        ("sd", {"diffsamp_version": 3}, "format version"),
     ],
 )
 def test_what_is_not_implemented_is_refused(stock, options, cause):
@@ -86,7 +90,7 @@ def test_what_is_not_implemented_is_refused(stock, options, cause):
 def test_a_saved_config_is_json_and_runs_the_same(name, tmp_path):
     scheduler, exact = ours(name, method="midpoint", segments=2, seed=5), Exact(STOCK[name])
     scheduler.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "scheduler_config.json").read_text())["diffsamp_version"] == 1
+    assert json.loads((tmp_path / "scheduler_config.json").read_text())["diffsamp_version"] == 2
     assert torch.equal(run(DiffsampScheduler.from_pretrained(tmp_path), exact, 8), run(scheduler, exact, 8))
 
 
@@ -104,7 +108,7 @@ def test_keep_grid_gives_the_stock_timesteps(stock):
     scheduler = ours(stock, keep_grid=True)
     for each in (stock, scheduler):
         each.set_timesteps(7)
-    assert torch.allclose(scheduler.timesteps, stock.timesteps.float(), atol=1e-3)
+    assert torch.allclose(scheduler.timesteps.float(), stock.timesteps.float(), atol=1e-3)
 
 
 @pytest.mark.parametrize("limit", [{"clip_sample": True}, {"thresholding": True, "sample_max_value": 1.5}])
@@ -207,7 +211,10 @@ def test_injected_noise_follows_the_generator():
 
 
 def test_a_partial_run_with_a_plan_says_that_it_uses_auto():
-    scheduler, plain = ours("sd", plan=ds.make_plan(ours("sd").schedule, "auto", 8)), ours("sd")
+    scheduler, plain = (
+        ours("sd", plan=ds.make_plan(ours("sd").schedule, "auto", 8)),
+        ours("sd", keep_grid=False),
+    )
 
     def step_midway(each):
         each.set_timesteps(8)

@@ -116,6 +116,7 @@ def stock_pipeline(name):
 
 
 def pipeline(name, **options):
+    options = options if "plan" in options else {"method": "auto"} | options
     pipe = stock_pipeline(name)
     pipe.scheduler = DiffsampScheduler.from_config(pipe.scheduler.config, **options)
     return pipe

@@ -66,3 +66,11 @@ def test_a_job_folder_resumes(tmp_path, capsys):
     assert main(command) == 0
     assert "Wrote 4 samples" in capsys.readouterr().out
     assert_as_before("job", torch.from_numpy(np.load(folder / "000004.npy")))
+
+
+@pytest.mark.parametrize(("stored", "meant"), [(False, None), (True, True)])
+def test_a_scheduler_configs_old_defaults_become_the_new_ones(stored, meant):
+    config = DiffsampScheduler.load_config(FOLDER / "scheduler") | {"plan": None, "method": "unipc"}
+    opened = DiffsampScheduler.from_config(config | {"keep_grid": stored, "clip_every_step": stored}).config
+    assert (opened.keep_grid, opened.clip_every_step, opened.method) == (meant, meant, "unipc")
+    assert DiffsampScheduler.from_config(dict(opened, keep_grid=False)).config.keep_grid is False

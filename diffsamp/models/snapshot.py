@@ -22,7 +22,8 @@ PLAIN = (bool, int, float, str, type(None))
 class Snapshot:
     """All that can be reached from `roots` through attributes, containers, closures and globals."""
 
-    def __init__(self, roots: Iterable[Any]):
+    def __init__(self, roots: Iterable[Any], within_modules: bool = True):
+        self.modules: list[Any] = []  # those that were met and not entered
         self._roots = list(roots)
         self._collections: list[Any] = []  # live: each shows the present contents of one container
         self._sized: list[Any] = []  # empty or large containers
@@ -35,6 +36,9 @@ class Snapshot:
             depth = 0 if isinstance(value, nn.Module) else depth
             if not isinstance(value, PLAIN) and id(value) not in seen and depth <= MOST_DEPTH:
                 seen.add(id(value))
+                if isinstance(value, nn.Module) and not within_modules:
+                    self.modules.append(value)
+                    continue
                 waiting += [(child, depth + 1) for child in self._follow(value)]
         self._scalars = [tensor for tensor in self._tensors if tensor.is_cpu and not tensor.ndim]
         self._values, self._facts = list(self._present_values()), self._present_facts()
