@@ -51,6 +51,7 @@ def released_scheduler(name: str) -> Any:
 def realistic_scheduler(name: str, components: dict[str, Any]) -> Any:
     scheduler = released_scheduler(name) or components["scheduler"]
     # Many tests leave DDIM's clipping on, which suits pixels only.
-    if components.keys() & {"vae", "vqvae", "movq"} and scheduler.config.get("clip_sample"):
+    unchosen = "clip_sample" in scheduler.config.get("_use_default_values", ())
+    if unchosen and scheduler.config.clip_sample and components.keys() & {"vae", "vqvae", "movq"}:
         return rebuilt(scheduler, clip_sample=False)
     return scheduler

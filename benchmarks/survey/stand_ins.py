@@ -80,6 +80,7 @@ class Processor:
 
 
 def config(repository: str) -> Any:
+    text: dict[str, Any]
     vision: dict[str, Any]
     name = repository.lower()
     if "t5" in name:
