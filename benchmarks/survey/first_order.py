@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from functools import cache, wraps
 from typing import Any
 
 import diffusers as d
@@ -43,6 +44,22 @@ class ConsistentDDIM(d.DDIMScheduler):
         return super().step(prediction, timestep, sample, eta, clips, generator, return_dict=return_dict)
 
 
+@cache
+def _told_exact_times(kind: Any) -> type:
+    """These cut a flow's timesteps to whole numbers, which a random network notices. Euler does not."""
+
+    @wraps(kind.set_timesteps)
+    def set_timesteps(self: Any, *arguments: Any, **options: Any) -> None:
+        kind.set_timesteps(self, *arguments, **options)
+        self.timesteps = self.sigmas[:-1] * self.config.num_train_timesteps
+
+    def index_for_timestep(self: Any, timestep: Tensor, *others: Any) -> int:
+        return int((self.timesteps - timestep).abs().argmin())
+
+    members = {"set_timesteps": set_timesteps, "index_for_timestep": index_for_timestep}
+    return type(f"Exact{kind.__name__}", (kind,), members)
+
+
 def settings(scheduler: Any) -> dict[str, Any]:
     return {key: value for key, value in sorted(scheduler.config.items()) if not key.startswith("_")}
 
@@ -76,5 +93,6 @@ def first_order(stock: Any) -> Any:
     if name in BY_LOWEST_ORDER:
         algorithm = stock.config.get("algorithm_type", "").removeprefix("sde-")
         every_step = list(range(stock.config.num_train_timesteps))
-        return rebuilt(stock, solver_order=1, algorithm_type=algorithm, disable_corrector=every_step)
+        kind = _told_exact_times(type(stock)) if stock.config.get("use_flow_sigmas") else None
+        return rebuilt(stock, kind, solver_order=1, algorithm_type=algorithm, disable_corrector=every_step)
     return None

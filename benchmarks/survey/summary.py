@@ -27,7 +27,7 @@ def markdown(results: dict[str, Record], release: str) -> str:
         ]
     unbuilt = by_verdict.pop(NOT_BUILT, None)
     for verdict, group in sorted(by_verdict.items()):
-        reasons = ((each["reason"], name) for name, each in group.items())
+        reasons = ((each["reason"].split("; supported are")[0], name) for name, each in group.items())
         lines += _table("Reason", verdict.capitalize(), reasons)
     if unbuilt:
         lines += ["", f"Not surveyed, for want of a scheduler or a tiny model: {', '.join(unbuilt)}."]

@@ -268,6 +268,14 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         alpha, sigma = self._marginals(timesteps, noise)
         return (alpha * noise - alpha * sigma * sample).to(sample.dtype)
 
+    def convert_model_output(self, *arguments: Any, **options: Any) -> Tensor:
+        """LEDITS++ calls the parts of DPM-Solver's step itself."""
+        if not self._is_stock:
+            raise ValueError(
+                f"this pipeline runs {self.config.stock_scheduler}'s solver itself, without step"
+            )
+        return super().convert_model_output(*arguments, **options)
+
     def plan_for(self, sample: Tensor, timestep: Timestep = None) -> Plan:
         """The plan of a run that starts with `sample`. It settles `timeline` too."""
         if self._is_stock:

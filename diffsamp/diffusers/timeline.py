@@ -79,7 +79,8 @@ class Timeline:
             return self.schedule.sigma(sigmas * self.config.num_train_timesteps).numpy()
         if self.unscaled or self.schedule.kind == "edm":
             return sigmas.numpy()
-        return np.append(self.schedule.sigma(times.clamp(0, self.config.num_train_timesteps - 1)), sigmas[-1])
+        levels = self.schedule.sigma(times.clamp(0, self.config.num_train_timesteps - 1))
+        return np.append(levels, min(sigmas[-1], levels[-1]))  # `sigmas` are rounded to float32
 
     def latent_scale(self, index: int) -> float:
         """The pipeline's latents over the network's input."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from diffsamp.methods import auto, midpoint, paper, references
-from diffsamp.methods.grids import checked_grid, named_grid, plain_rounds, usual_grid
+from diffsamp.methods.grids import checked_grid, named_grid, plain_rounds, starts_with_a_leap, usual_grid
 from diffsamp.plans import Plan, TablePlan
 from diffsamp.schedules import PURE_NOISE, DiscreteSchedule, NoiseSchedule
 from diffsamp.support.errors import check_choice, check_integer
@@ -21,7 +21,6 @@ DEFAULT_STEPS = 20
 MOST_DISTILLED_STEPS = 8  # a run this short may be a distilled model's, whose outputs are no ODE's velocity
 MOST_STEPS = 1_000_000
 CRAMPED = 20  # a round this many times shorter than the next, in log σ, nearly repeats its level
-LEAP = 20  # in σ
 
 
 class GridMethod(NamedTuple):
@@ -109,7 +108,9 @@ def _grid_plan(
     sigmas = given
     # The references follow their papers on any grid that the caller sets.
     plain = plain_rounds(schedule) if chosen or method == "auto" else 0
-    runs = {a: build(sigmas[a : b + 1], schedule, **options) for a, b in _stretches(sigmas, plain)}
+    # Before a leap, a predicted noise says nothing of the data. Models that reach pure noise predict more.
+    blind = schedule.sigma_max < PURE_NOISE and starts_with_a_leap(sigmas)
+    runs = {a: build(sigmas[a : b + 1], schedule, **options) for a, b in _stretches(sigmas, blind, plain)}
     depth = max((run.depth for run in runs.values()), default=1)
     carry, weights = torch.ones(steps, dtype=torch.float64), torch.zeros(steps, depth, dtype=torch.float64)
     for first, run in runs.items():
@@ -120,17 +121,16 @@ def _grid_plan(
     )
 
 
-def _stretches(sigmas: np.ndarray, plain: int) -> Iterator[tuple[int, int]]:
-    """The first and last level of each part that starts afresh. Each of the last `plain` rounds is one.
+def _stretches(sigmas: np.ndarray, blind: bool, plain: int) -> Iterator[tuple[int, int]]:
+    """The first and last level of each part that starts afresh.
 
-    A repeated level is a round that changes nothing. Nearly repeated ones give no slope to extrapolate,
-    and nor does a first level far above the rest, where a predicted noise says nothing of the data.
+    Each of the last `plain` rounds is one, and so is the first if it is `blind`.
+    A repeated level is a round that changes nothing. Nearly repeated ones give no slope to extrapolate.
     """
     lengths = -np.diff(np.log(sigmas[:-1]))
     cramped = np.append(CRAMPED * lengths[:-1] < lengths[1:], [False] * min(2, len(sigmas) - 1))
-    if len(lengths) > 1 and sigmas[0] < 0.01 * PURE_NOISE:
-        cramped[0] |= lengths[0] > max(3 * lengths[1], np.log(LEAP))
     alone = cramped | (np.diff(sigmas) == 0) | (np.arange(len(sigmas) - 1) >= len(sigmas) - 1 - plain)
+    alone[0] |= blind
     cuts = np.unique([0, *np.flatnonzero(alone), *np.flatnonzero(alone) + 1, len(sigmas) - 1]).tolist()
     return ((first, last) for first, last in pairwise(cuts) if sigmas[first] > sigmas[last])
 

@@ -15,7 +15,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from diffsamp.methods.grids import named_grid, warped_grid
+from diffsamp.methods.grids import named_grid, starts_with_a_leap, warped_grid
 from diffsamp.methods.references import unipc
 from diffsamp.plans import DENOISED, TablePlan
 from diffsamp.schedules import PURE_NOISE, DiscreteSchedule, NoiseSchedule
@@ -43,7 +43,7 @@ class Prior:
         self.ceiling, self.mean = ceiling, 1.65 * offset
         length = (len(levels) - 1) / 10  # a longer run resolves a wider range of sizes
         largest = 21.0 * length**0.07
-        if levels[0] > 0.01 * PURE_NOISE:  # the first step leaps past sizes that nothing later can recover
+        if starts_with_a_leap(levels):  # the first step leaps past sizes that nothing later can recover
             largest = float(np.clip(0.3 * levels[1], 1, largest))
         smallest = 0.25 * fineness * length**-0.78
         sizes = [np.geomspace(smallest, largest, count) for count in (14, 27)]

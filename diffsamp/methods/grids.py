@@ -43,6 +43,13 @@ def plain_rounds(schedule: NoiseSchedule) -> int:
     return 4 if schedule.steep else 0
 
 
+def starts_with_a_leap(levels: np.ndarray) -> bool:
+    """From pure noise, or from a level out of all proportion to the next two."""
+    if levels[0] > 0.01 * PURE_NOISE:
+        return True
+    return len(levels) > 3 and levels[0] / levels[1] > max(20, (levels[1] / levels[2]) ** 3)
+
+
 def warped_levels(
     places: np.ndarray, top: float, bottom: float, high: tuple[float, float], low: tuple[float, float]
 ) -> np.ndarray:

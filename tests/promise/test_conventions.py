@@ -157,3 +157,16 @@ def test_integer_latents_are_refused(steps):
 def test_a_config_without_a_class_name_is_not_taken_for_eulers(name):
     with pytest.raises(ValueError, match=f"{name}Scheduler"):
         DiffsampScheduler.from_config(getattr(d, f"{name}Scheduler")().config)
+
+
+def test_a_grid_that_ends_on_its_last_timesteps_level():
+    stock = d.DDIMScheduler(**SD | {"steps_offset": 0}, clip_sample=False, set_alpha_to_one=False)
+    ddim = DiffsampScheduler.from_config(stock.config, method="ddim", keep_grid=True)
+    assert relative_error(run(ddim, Exact(stock), 10), run(stock, Exact(stock), 10)) < 1e-4
+
+
+def test_a_pipeline_that_runs_the_stock_solver_itself_is_refused():
+    scheduler = ours("dpm")
+    scheduler.set_timesteps(10)
+    with pytest.raises(ValueError, match="solver itself"):
+        scheduler.convert_model_output(NOISE, sample=NOISE)

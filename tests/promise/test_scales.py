@@ -72,3 +72,9 @@ def test_timesteps_are_whole_where_that_costs_nothing(steps):
     times = []
     ds.sample(ds.wrap(lambda x, t: times.append(t[0]) or x, SCHEDULES["betas"]), (1, 1), steps=steps)
     assert torch.equal(torch.stack(times), torch.stack(times).round())
+
+
+def test_a_flow_grid_that_starts_just_short_of_pure_noise_is_as_good():
+    model = gaussian(ds.NoiseSchedule.flow(3.0))
+    levels = ds.make_plan(model.schedule, grid="time").levels()
+    assert error(model, sigmas=[1e6, *levels[1:]]) < 1.1 * error(model, sigmas=levels)
