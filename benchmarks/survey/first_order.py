@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import diffusers as d
@@ -44,7 +44,6 @@ class ConsistentDDIM(d.DDIMScheduler):
         return super().step(prediction, timestep, sample, eta, clips, generator, return_dict=return_dict)
 
 
-@cache
 def _told_exact_times(kind: Any) -> type:
     """These cut a flow's timesteps to whole numbers, which a random network notices. Euler does not."""
 

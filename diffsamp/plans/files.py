@@ -51,7 +51,7 @@ def checked(record: Any) -> PlanFile:
     file = PlanFile.checked(record, "bad field")
     if file.bands and (file.fitted_for is None or math.prod(file.fitted_for.shape) > MOST_ELEMENTS):
         raise ValueError("a plan with bands needs the shape that it was fitted for, of a usable size")
-    if len(file.sigmas) > 1 and any(file.sigmas[0][:1] < later[:1] for later in file.sigmas[-2:]):
+    if len(file.sigmas) > 1 and any([0.0] <= file.sigmas[0][:1] < later[:1] for later in file.sigmas[-2:]):
         raise ValueError("its noise levels rise; they must descend")
     return file
 
