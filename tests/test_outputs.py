@@ -161,6 +161,17 @@ def room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.parametrize(
+    ("out", "cause"), [("a.npy", "8,000,000.0 GB"), ("a", "8,000,000.0 GB"), ("a.png", "at most")]
+)
+def test_a_job_that_cannot_fit_is_refused_before_any_sample(out, cause, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(GaussianMixture, "denoise", lambda *arguments: pytest.fail("it began to sample"))
+        assert run(f"{SAMPLE} --count {10**15} --out {out}") == 1
+    assert cause in capsys.readouterr().err
+    assert run(f"{SAMPLE} --out {out}") == 0
+
+
 def test_a_full_disk_is_named_and_keeps_the_finished_samples(capsys):
     with room_for(3000):
         codes = (

@@ -15,6 +15,7 @@ from diffsamp.jobs.writers import (
     CHOOSE_ANOTHER,
     MANIFEST,
     Write,
+    check_folder_room,
     check_unused,
     held,
     kind_of,
@@ -50,6 +51,7 @@ def job_writer(
                 write = stack.enter_context(writer(path, count, shape))
             else:
                 missing = _resumed(path, count, settings())
+                check_folder_room(path, sum(part.stop - part.start for part in missing), shape)
         ends = from_first_rank([end for part in missing for end in (part.start, part.stop)])
         missing = list(map(range, ends[::2], ends[1::2]))
         # One rank cannot encode pictures as fast as eight draw them, and ranks of one machine share its disk.

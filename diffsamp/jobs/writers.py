@@ -21,6 +21,7 @@ Write = Callable[[np.ndarray], None]
 MANIFEST = "diffsamp-job.json"
 MOST_GRID_PIXELS = 2**26
 MOST_POINTS = 10**7
+SMALLEST_PNG = 67  # bytes; how well a picture compresses is not known before it is drawn
 CHOOSE_ANOTHER = "choose another folder, so that two runs do not mix"
 
 
@@ -48,6 +49,18 @@ def held(path: Path, overwrite: bool) -> Iterator[None]:
 def writer(path: Path, count: int, shape: tuple[int, ...]) -> AbstractContextManager[Write]:
     """For a `path` that is `held`."""
     return _WRITERS[kind_of(path)](path, count, shape)
+
+
+def _check_room(folder: Path, count: int, bytes_each: int) -> None:
+    if count * bytes_each > shutil.disk_usage(folder).free:
+        raise OSError(
+            f"{count:,} samples need {count * bytes_each / 1e9:,.1f} GB, more than the disk has free"
+        )
+
+
+def check_folder_room(folder: Path, count: int, shape: tuple[int, ...]) -> None:
+    """Refuse a job that could only end by filling the disk."""
+    _check_room(folder, count, SMALLEST_PNG if is_image(shape) else 4 * math.prod(shape))
 
 
 def _report_kept(count: int, path: Path) -> None:
@@ -84,9 +97,7 @@ def _picture(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
 @contextmanager
 def _array(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
     """The samples grow in a file that is valid after each chunk, so even SIGKILL leaves them."""
-    needed = 4 * count * math.prod(shape)
-    if needed > shutil.disk_usage(path.resolve().parent).free:
-        raise OSError(f"{count:,} samples need {needed / 1e9:,.1f} GB, more than the disk has free")
+    _check_room(path.resolve().parent, count, 4 * math.prod(shape))
     partial, written = new_partial(path), 0
 
     def write(chunk: np.ndarray) -> None:
@@ -148,6 +159,7 @@ def check_unused(folder: Path) -> None:
 @contextmanager
 def _folder(path: Path, count: int, shape: tuple[int, ...]) -> Iterator[Write]:
     check_unused(path)
+    check_folder_room(path, count, shape)
     # A job that resumed here would take these samples for its own.
     (path / MANIFEST).unlink(missing_ok=True)
     yield numbered(path, count, shape, counter())
