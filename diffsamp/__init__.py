@@ -1,6 +1,6 @@
 """Sample diffusion and flow models in fewer model calls, or fewer rounds in parallel."""
 
-from diffsamp.calibrating import calibrate
+from diffsamp.calibrating import calibrate, check_plan
 from diffsamp.calibration import make_teacher
 from diffsamp.loading import load
 from diffsamp.methods import METHODS, make_plan
@@ -12,7 +12,12 @@ from diffsamp.module import as_module
 from diffsamp.plans import Plan
 from diffsamp.sampling import Preview, Result, Sampler, sample
 from diffsamp.schedules import NoiseSchedule
-from diffsamp.support.errors import ConvergenceWarning, ModelOutputError
+from diffsamp.support.errors import (
+    ConvergenceWarning,
+    ModelOutputError,
+    UnsuitedPlanError,
+    UnsuitedPlanWarning,
+)
 from diffsamp.support.seeds import randn
 
 __all__ = [
@@ -27,8 +32,11 @@ __all__ = [
     "Preview",
     "Result",
     "Sampler",
+    "UnsuitedPlanError",
+    "UnsuitedPlanWarning",
     "as_module",
     "calibrate",
+    "check_plan",
     "load",
     "make_plan",
     "make_teacher",

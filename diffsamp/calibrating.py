@@ -1,12 +1,23 @@
-"""`calibrate`, for a model or a pipeline."""
+"""`calibrate` and `check_plan`, for a model or a pipeline."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
+
 from diffsamp.calibration import BUDGET, MOST_PROCESSORS, MOST_ROUNDS, TRIALS, Teacher, fit_plan, make_teacher
+from diffsamp.engine.driver import Driver
 from diffsamp.loading import as_model
-from diffsamp.plans import TablePlan
+from diffsamp.models.fingerprint import fingerprint
+from diffsamp.plans import FittedFor, TablePlan
+from diffsamp.plans.signature import Signature
+from diffsamp.sampling.guard import Guard
+from diffsamp.sampling.trial import Trial
+from diffsamp.support.devices import default_device
 from diffsamp.support.errors import check_integer
+
+SIGNED_BATCHES = 4  # a trial can be clear sooner than it knows the spread of a signature
 
 
 def calibrate(
@@ -45,3 +56,34 @@ def calibrate(
     elif teacher.source is not model:
         raise ValueError("this teacher was made for another model")
     return fit_plan(teacher, rounds, processors, budget, trials, progress)
+
+
+@torch.no_grad()
+def check_plan(
+    model: Any, plan: TablePlan, *, max_rows: int | None = None, **pipeline_options: Any
+) -> TablePlan:
+    """Measure a calibrated plan on other weights, conditioning or guidance, and return it tied to those.
+
+    It gives the same samples, and its `report` has the new errors. `model` is as in `calibrate`.
+
+    Raises:
+        UnsuitedPlanError: if its error there is above 1.5 times `auto`'s, or not clearly below that.
+    """
+    if not isinstance(plan, TablePlan) or plan.fitted_for is None:
+        raise TypeError("plan must be a calibrated plan; read a file with Plan.load")
+    model, shape = as_model(model, pipeline_options), plan.fitted_for.shape
+    plan.check_fits(model.schedule, model.shape, None)
+    like = torch.empty(0, *shape, device=model.device or default_device())
+    rows = model.default_rows(shape, like.device) if max_rows is None else max_rows
+    rows = check_integer("max_rows", rows, model.rows_per_sample) // model.rows_per_sample
+    error, auto_error, traits = Trial(
+        Driver(model, rows, graph=False), plan, model.conditioning, like
+    ).passed(SIGNED_BATCHES)
+    signature = Signature.of(fingerprint(model), traits, model.guidance_rescale)
+    plan = replace(
+        plan,
+        fitted_for=FittedFor.of(model.schedule, shape, model.guidance, signature),
+        report={**plan.report, "error": error, "auto_error": auto_error, "held_out": len(traits)},
+    )
+    Guard(model, plan).admit(signature)
+    return plan

@@ -164,13 +164,16 @@ class DiffsampPlan:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         names = [name for name in cls._folders().get_filename_list(PLANS) if name.endswith(".json")]
-        return {"required": {"model": ("MODEL",), "plan": (names,)}}
+        check = "BOOLEAN", {"default": True, "tooltip": "Refuse a run far from those that it was fitted for."}
+        return {"required": {"model": ("MODEL",), "plan": (names,)}, "optional": {"check": check}}
 
-    def build(self, model: Any, plan: str) -> tuple[Any, Tensor]:
+    def build(self, model: Any, plan: str, check: bool = True) -> tuple[Any, Tensor]:
         loaded = Plan.load(self._folders().get_full_path_or_raise(PLANS, plan))
         schedule = _trained_schedule(model.get_model_object("model_sampling"))
         loaded.check_fits(schedule, None, None)
-        return _sampler(plan=loaded), _comfy_sigmas(loaded.levels(), schedule)
+        return _sampler(plan=loaded if check else loaded.unchecked()), _comfy_sigmas(
+            loaded.levels(), schedule
+        )
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (DiffsampSampler, DiffsampSigmas, DiffsampPlan)}

@@ -80,6 +80,8 @@ def sample_diffsamp(
             # The higher level first, as in any step: Brownian samplers sign their noise by the order.
             noise = noise_sampler(upload(called_at[index + 1], x.device, sigma.dtype), sigma[0])
         run.advance(denoised, noise)
+    if plan.signature is not None:
+        plan.signature.check(run.trail())
     return run.samples.to(x.dtype)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, Self, Unpack
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from diffsamp.engine import Binding, Run, Stepper, start_run
 from diffsamp.engine.binding import state_dtype
+from diffsamp.engine.driver import Driver
 from diffsamp.engine.graphs import Graphs, Inputs, can_capture
 from diffsamp.engine.host_watch import HostWatch
 from diffsamp.engine.run import check_state
@@ -20,8 +22,14 @@ from diffsamp.models.modes import in_eval_mode, outermost_modules
 from diffsamp.models.network import Network
 from diffsamp.models.snapshot import Snapshot
 from diffsamp.plans import Plan
+from diffsamp.plans.signature import traits_of
+from diffsamp.sampling.guard import Guard
 from diffsamp.sampling.request import check_shape
+from diffsamp.support.devices import ACCELERATOR
+from diffsamp.support.errors import UnsuitedPlanError
 from diffsamp.support.memo import Memo, is_tracing
+
+CHECKED_CALLS = 8  # that bring their own conditioning; later ones must not wait for the device
 
 
 class SamplerModule(nn.Module):
@@ -40,6 +48,9 @@ class SamplerModule(nn.Module):
         with torch.inference_mode(False):
             self._binding = Binding(plan, model.schedule, model.prediction, plan.rounds)
         self._place_plan()
+        # Compiled code reads only the flag, so that the count does not make it compile again.
+        self._checking, self._checks_left = plan.signature is not None, CHECKED_CALLS
+        self._trusted = plan.signature is None or bool(Guard(model, plan).known)
         vars(self)["forward"] = MethodType(_forward_naming(model.argument_names()), self)
 
     def _place_plan(self) -> None:
@@ -57,21 +68,52 @@ class SamplerModule(nn.Module):
     def extra_repr(self) -> str:
         return f"rounds={self.plan.rounds}, processors={self.plan.processors}"
 
-    def forward(self, noise: Tensor, **conditioning: Any) -> Tensor:
-        """The samples that unit Gaussian `noise`, (count, ...), leads to."""
+    def _inputs(self, noise: Tensor, conditioning: Conditioning) -> Conditioning:
         model = self.model
         check_shape(model, check_state(noise, "noise").shape)
         if self.plan.fitted_for is not None:
             self.plan.fitted_for.check_shape(noise.shape[1:])
         inputs = placed(model.conditioning_with(conditioning), noise.device)
         check_rows(inputs, noise.shape[0])
+        return inputs
+
+    def check(self, noise: Tensor, /, **conditioning: Any) -> None:
+        """Raise `UnsuitedPlanError` if a calibrated plan does not suit this call. It waits for the device."""
+        model, inputs = self.model, self._inputs(noise, conditioning)
+        if self.plan.signature is None:
+            return
+        with torch.no_grad():
+            run = Stepper(self._binding, noise)
+            samples, rows = self._finish(run, inputs), len(noise) * run.width
+            rows = max(rows, model.default_rows(noise.shape[1:], noise.device) // model.rows_per_sample)
+            plain = partial(Driver, model, rows, graph=False)
+            Guard(model, self.plan).check(plain, inputs, samples, traits_of(run.trail()))
+        self._trusted = True
+
+    def _check_if_early(self, noise: Tensor, conditioning: Conditioning) -> None:
+        if is_tracing() or (noise.device.type == ACCELERATOR and not can_capture(noise.device)):
+            if not self._trusted:
+                raise UnsuitedPlanError(
+                    "the plan was fitted for other weights, and cannot be measured while the module is "
+                    "traced or captured; call the module once before that"
+                )
+        elif len(noise):
+            self.check(noise, **conditioning)
+            self._checks_left -= 1
+            self._checking = bool(conditioning) and self._checks_left > 0
+
+    def forward(self, noise: Tensor, **conditioning: Any) -> Tensor:
+        """The samples that unit Gaussian `noise`, (count, ...), leads to."""
+        inputs = self._inputs(noise, conditioning)
+        if self._checking:
+            self._check_if_early(noise, conditioning)
         if noise.is_cpu or torch.is_grad_enabled() or is_tracing():
             samples = self._finish(Stepper(self._binding, noise), inputs)
         elif self.graph is False or not can_capture(noise.device):
             samples = self._fused(noise, inputs)
         else:
             samples = self._replayed(noise, inputs)
-        return model.decode(samples)
+        return self.model.decode(samples)
 
     def _finish(self, run: Run, conditioning: Conditioning) -> Tensor:
         call = self.model.caller(tiled(conditioning, run.width), run.shape[0] * run.width)
@@ -126,8 +168,8 @@ def as_module(
 ) -> SamplerModule:
     """`as_module(model, steps=5)(noise, obs=obs)` is `sample` for that noise and conditioning, at once.
 
-    Keywords go to the wrapped network, in place of or beside its own conditioning. Nothing waits for the
-    device, so nothing looks for NaN.
+    Keywords go to the wrapped network, in place of or beside its own conditioning. The first few calls
+    check that a calibrated plan suits them. Nothing else waits for the device, so nothing looks for NaN.
 
     Args:
         steps, method, plan, options: as for `sample`. A random method's samples share one schedule.

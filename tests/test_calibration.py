@@ -151,7 +151,7 @@ def test_a_plan_refuses_another_model(banded, model, shape, cause):
     [
         (lambda text: text[: len(text) // 2], "line"),
         (lambda text: "[]", "diffsamp-plan"),
-        (lambda text: text.replace('"version": 1', '"version": 9'), "version is 9"),
+        (lambda text: text.replace('"version": 2', '"version": 9'), "version is 9"),
         (lambda text: text.replace('"carry"', '"cary"'), "carry"),
         (lambda text: text.replace('"sigmas": [[', '"sigmas": [[5],['), "do not match 5 rounds"),
         (lambda text: text.replace('"sigmas": [[', '"sigmas": [[-'), "positive"),

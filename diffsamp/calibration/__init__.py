@@ -15,7 +15,10 @@ from diffsamp.calibration.student import Fit, fit_weights
 from diffsamp.calibration.teacher import Teacher
 from diffsamp.methods import make_plan
 from diffsamp.models.base import Model
+from diffsamp.models.fingerprint import fingerprint
 from diffsamp.plans import FittedFor, TablePlan
+from diffsamp.plans.signature import Signature, traits_of
+from diffsamp.sampling.guard import Guard
 from diffsamp.support.errors import check_integer
 
 __all__ = ["Teacher", "fit_plan", "make_teacher"]
@@ -93,25 +96,29 @@ def fit_plan(
             teacher, rounds, processors, trials - aims * aiming.RUNS, lambda grid: trial(grid).error
         )
         aim = aiming.best_aim(lambda aim: trial(levels, aim).residuals) if aims else aiming.STRAIGHT
-        plan = fit_weights(teacher, levels, fitted, aim).plan
+        fit = fit_weights(teacher, levels, fitted, aim)
 
     auto = make_plan(model.schedule, "auto", rounds)
     assert isinstance(auto, TablePlan)
     ours, baseline = (
-        teacher.errors(torch.arange(teacher.count)[-held_out:], plan=each) for each in (plan, auto)
+        teacher.errors(torch.arange(teacher.count)[-held_out:], plan=each) for each in (fit.plan, auto)
     )
     gain = baseline - ours
-    if not gain.mean() > gain.std() / math.sqrt(held_out):
-        plan, ours = auto, baseline
+    if gain.mean() > gain.std() / math.sqrt(held_out):
+        plan = fit.plan
+        signature = Signature.of(fingerprint(model), traits_of(fit.trail), model.guidance_rescale)
+    else:
+        plan, signature, ours = auto, None, baseline
     report = {
         "error": float(ours.mean()),
         "auto_error": float(baseline.mean()),
         "held_out": held_out,
         "evaluations": teacher.evaluations + spent * model.rows_per_sample,
     }
-    plan = replace(
-        plan, fitted_for=FittedFor.of(model.schedule, teacher.shape, model.guidance), report=report
-    )
+    fitted_for = FittedFor.of(model.schedule, teacher.shape, model.guidance, signature)
+    plan = replace(plan, fitted_for=fitted_for, report=report)
+    if signature is not None:
+        Guard(model, plan).admit(signature)
     if progress:
         tqdm.write(describe(plan))
     return plan

@@ -1,6 +1,7 @@
 """Fits a plan's weights on a given grid, at the cost of one run of that plan."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class Fit(NamedTuple):
     plan: TablePlan
     error: float  # on a trajectory left out of the last regression
     residuals: Tensor  # (trajectory, element), of the final samples
+    trail: Sequence[Tensor] = ()  # as `Run.trail`
 
 
 def fit_weights(teacher: Teacher, levels: np.ndarray, count: int, aim: np.ndarray = STRAIGHT) -> Fit:
@@ -97,4 +99,5 @@ def fit_weights(teacher: Teacher, levels: np.ndarray, count: int, aim: np.ndarra
         numbers = tabulate(fitted, torch.tensor([index]), DENOISED, UNSCALED, "sample")[0]
         state = step(frame.row(numbers.float()), state, frame.enter(denoised))
         states = frame.leave(state.x, torch.float32)
-    return Fit(as_plan(), error, (states[:count] - teacher.samples[:count]).reshape(count, -1))
+    residuals = (states[:count] - teacher.samples[:count]).reshape(count, -1)
+    return Fit(as_plan(), error, residuals, frame.trail(state))

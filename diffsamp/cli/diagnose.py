@@ -57,7 +57,8 @@ def diagnose(
         raise ValueError(f"'{model}' does not state its sample size")
     shipped = {"shipped plan {}x{}".format(*size): path for size, path in shipped_plans(target).items()}
     own = {f"plan {path}": path for path in plan or ()}
-    plans = {name: Plan.load(path) for name, path in (shipped | own).items()}
+    # A plan that does not suit the model shows as a large error here, and need not end the command.
+    plans = {name: Plan.load(path).unchecked() for name, path in (shipped | own).items()}
     for each in plans.values():
         each.check_fits(target.schedule, target.shape, target.guidance)
     outputs = out / "diagnose.png", out / "diagnose.json"

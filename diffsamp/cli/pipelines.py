@@ -104,7 +104,7 @@ class Job:
 
     def write(self, pipe: Any, out: Path, **scheduling: Any) -> None:
         from diffsamp.diffusers import DiffsampScheduler, parallel
-        from diffsamp.diffusers.calls import denoiser
+        from diffsamp.diffusers.calls import denoiser, guidance
 
         count = check_integer("count", len(self.prompts) if self.count is None else self.count)
         options, parameters = self.options, inspect.signature(pipe.__call__).parameters
@@ -115,6 +115,7 @@ class Job:
         pipe.scheduler = DiffsampScheduler.from_config(
             pipe.scheduler.config, seed=self.seed, **_chosen(scheduling)
         )
+        pipe.scheduler.link(guidance(pipe, options))
         plan = pipe.scheduler.plan
         steps = self.steps if self.steps is not None else DEFAULT_STEPS if plan is None else plan.rounds
         options = options | {"num_inference_steps": steps, "output_type": "pt"}

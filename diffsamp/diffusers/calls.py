@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from diffusers import DiffusionPipeline
-
 # Pipelines whose loops treat every step alike, unless `check_call` objects.
 PIPELINES = frozenset(
     f"{name}Pipeline"
@@ -77,11 +75,6 @@ def guidance(pipe: Any, options: Mapping[str, Any]) -> float:
     return max(1.0, float(options.get("guidance_scale", default.default if default else 1) or 1))
 
 
-def current_call() -> Mapping[str, Any]:
-    """The arguments of the pipeline call in progress, if any. Pipelines tell their scheduler none of them."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), DiffusionPipeline):
-            return frame.f_locals
-        frame = frame.f_back
-    return {}
+def rescale(pipe: Any, options: Mapping[str, Any]) -> float:
+    """The `guidance_rescale` in force, which does nothing without guidance."""
+    return float(options.get("guidance_rescale") or 0) if guidance(pipe, options) > 1 else 0.0

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from diffsamp.diffusers.calls import bound_options, check_call, check_pipeline, guidance
+from diffsamp.diffusers.calls import bound_options, check_call, check_pipeline, guidance, rescale
 from diffsamp.diffusers.scheduler import DiffsampOutput, DiffsampScheduler, refuse_eta
 from diffsamp.models.base import Model
 from diffsamp.models.conditioning import Conditioning
@@ -112,6 +112,7 @@ class PipelineModel(Model):
         super().__init__(self._scheduler.schedule, self._scheduler.prediction)
         self.shape, self.device, self._latents_dtype = tuple(latents.shape[1:]), latents.device, latents.dtype
         self.guidance = guidance(pipe, options)
+        self.guidance_rescale = rescale(pipe, options)
         # Flux's `guidance_scale` is an input of its network.
         embedded = "true_cfg_scale" in self._accepted and self.guidance != options.get("true_cfg_scale")
         self.rows_per_sample = (

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.diffusers.calls import bound_options, check_call, check_pipeline
+from diffsamp.diffusers.calls import bound_options, check_call, check_pipeline, guidance, rescale
 from diffsamp.diffusers.relay import Relay, Request
 from diffsamp.diffusers.scheduler import DiffsampScheduler, generator_keys
 from diffsamp.engine import MOST_PROCESSORS, bind, start_run
@@ -60,6 +60,7 @@ class ParallelPipeline:
         if self.scheduler.plan is not None:
             options.setdefault("num_inference_steps", self.scheduler.plan.rounds)
         relay = Relay(self.pipe, self.scheduler, options)
+        relay.scheduler.link(guidance(self.pipe, options), rescale(self.pipe, options))
         return relay(partial(self._loop, relay))
 
     def _loop(self, relay: Relay, start: Tensor) -> Generator[Request, Tensor, Tensor]:
@@ -85,6 +86,8 @@ class ParallelPipeline:
             if plan.noisy and not run.rounds and relay.generator is not None:
                 run.keys = generator_keys(relay.generator, start)
             run.advance(output)
+        if plan.signature is not None and (trail := run.trail()):
+            plan.signature.check(trail)
         self.rounds, self.evaluations = run.rounds, run.evaluations
         samples = scheduler.result(run.samples) if plan is whole else run.samples
         return samples * timeline.latent_scale(timeline.first + plan.rounds)

@@ -17,7 +17,7 @@ from diffusers.utils import BaseOutput
 from torch import Tensor
 
 from diffsamp.diffusers import configs, stock
-from diffsamp.diffusers.calls import current_call, guidance
+from diffsamp.diffusers.link import Link
 from diffsamp.diffusers.stepping import Stepping
 from diffsamp.diffusers.stock_grid import Request
 from diffsamp.diffusers.timeline import LARGEST_SCALE, Timeline, Timestep
@@ -66,6 +66,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
     _stepping: Stepping | None = None
     _is_stock = False  # whether the replaced scheduler does this run itself
     _begin_index: int | None = None
+    _link = Link()
 
     def __new__(cls, **config: Any) -> Any:
         return _blank(cls._ours or cls, configs.settled(config)["stock_scheduler"])
@@ -127,6 +128,10 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         scheduler = cls(**arguments)
         scheduler.register_to_config(**others)
         return (scheduler, unused) if return_unused_kwargs else scheduler
+
+    def link(self, source: Any, guidance_rescale: float = 0.0) -> None:
+        """Say where the guidance is, to compare with a plan's: in this pipeline, or in these numbers."""
+        self._link = Link(source, guidance_rescale)
 
     @property
     def timeline(self) -> Timeline:
@@ -291,10 +296,8 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         self._stepping = None
         plan = self.timeline.plan_from(self._index_of(timestep), sample.dtype)
         if plan.fitted_for is not None:
-            call = current_call()
-            plan.check_fits(
-                self.schedule, tuple(sample.shape[1:]), guidance(call["self"], call) if call else None
-            )
+            plan.check_fits(self.schedule, tuple(sample.shape[1:]), None)
+            self._link.check(plan.fitted_for)
         return plan
 
     @property

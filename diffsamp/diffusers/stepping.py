@@ -10,6 +10,7 @@ from diffsamp.engine import Stepper, bind
 from diffsamp.models.network import prediction_part
 from diffsamp.plans import Plan
 from diffsamp.schedules.predictions import conversions
+from diffsamp.support.memo import is_tracing
 
 ONE_RUN = (
     "The scheduler keeps one run's history, so give each tile, and each overlapping request, its own copy"
@@ -85,6 +86,8 @@ class Stepping:
             output = denoised = limit(denoised)
         run.replace_inputs(x)
         run.advance(output)
+        if run.done and run.plan.signature is not None and not is_tracing():
+            run.plan.signature.check(run.trail())
         state = finish(run.samples) if run.done else run.samples
         state = state if next_scale == 1 else state * next_scale
         outputs = state.to(sample.dtype), denoised.to(sample.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from diffsamp.engine.step import Row
+from diffsamp.engine.step import Row, State
 from diffsamp.plans.bands import Transform
 from diffsamp_kernels.layout import WEIGHTS
 
@@ -43,6 +43,17 @@ class Frame:
 
     def first_node(self, x: Tensor) -> Tensor:
         return x if self.plain else self.leave(x if self.nodes == 1 else x[:, :1], self.dtype)
+
+    def trail(self, state: State) -> list[Tensor]:
+        """See `Run.trail`."""
+        parts = [self._by_node(part) for part in (*reversed(state.history), state.x)]
+        return [node for part in parts[:-1] for node in part] + [parts[-1][0]]
+
+    def _by_node(self, x: Tensor) -> Tensor:
+        """(node, sample, element), without leaving the bands' coordinates."""
+        if self.bands is not None and self.nodes > 1:
+            return x.permute(1, 2, 0)
+        return x.reshape(self.nodes, -1, math.prod(self.each))
 
     def row(self, numbers: Tensor) -> Row:
         """From one round of a table, (node, 1 or sample or band, column)."""

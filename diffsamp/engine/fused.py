@@ -43,6 +43,11 @@ class FusedStepper(TableRun):
         state = self._state[0]
         return (state.clone() if self.bands is None else self.bands.inverse(state)).view(self.shape)
 
+    def trail(self) -> list[Tensor]:
+        depth = self.plan.depth
+        kept = range(max(0, self.rounds - depth + 1), self.rounds)
+        return [node for index in kept for node in self._ring[index % depth]] + [self._state[0]]
+
     def launch(self, output: Tensor) -> None:
         from diffsamp_kernels.advance_triton import advance
 

@@ -98,6 +98,13 @@ class Run(ABC):
             self.advance(call(self.x, self.time))
         return self.samples
 
+    def trail(self) -> list[Tensor]:
+        """Of a finished run: the stored outputs of its last `depth` − 1 rounds, in order, and its samples.
+
+        Each is (sample, element), in the same orthonormal coordinates. Sweeps keep none, and give nothing.
+        """
+        return []
+
     def graph_key(self) -> Hashable:
         """What a graph of `launch` fixes. Weights, schedules and seeds are data."""
         plan = self.plan

@@ -100,6 +100,9 @@ class Stepper(TableRun):
     def samples(self) -> Tensor:
         return self._frame.first_node(self.state.x)
 
+    def trail(self) -> list[Tensor]:
+        return self._frame.trail(self.state)
+
     def replace_inputs(self, x: Tensor) -> None:
         """Build on inputs that were edited since the last round, as inpainting does."""
         self.state, self._first_rows = State(self._frame.enter(x), self.state.history), None

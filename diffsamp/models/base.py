@@ -43,6 +43,7 @@ class Model(ABC):
     input_dtype: torch.dtype | None = None  # None takes the state's
     units: tuple[Tensor, Tensor] | None = None  # (offset, scale) from the network's scale to the data's
     guidance = 1.0
+    guidance_rescale = 0.0
     rows_per_sample = 1
     replayable = False  # free of Python side effects, and so safe in a CUDA graph
     most_default_rows = 2**16

@@ -11,8 +11,8 @@ over the last `depth` rounds, with z a fresh unit Gaussian. P is 1 in a sequenti
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import FrozenInstanceError, asdict, dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import FrozenInstanceError, asdict, dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor
 from diffsamp.plans.bands import Bands
 from diffsamp.plans.fitted import FittedFor
 from diffsamp.plans.sealed import Sealed
+from diffsamp.plans.signature import Signature
 from diffsamp.schedules import NoiseSchedule
 from diffsamp.support.memo import Memo
 
@@ -98,6 +99,15 @@ class Plan(ABC):
                 self.fitted_for.check_guidance(guidance)
 
     @property
+    def signature(self) -> Signature | None:
+        """What its runs are compared with, to notice a model that it does not suit."""
+        return None if self.fitted_for is None else self.fitted_for.signature
+
+    def unchecked(self) -> Self:
+        """This plan, to run on any model with the schedule, shape and guidance that it was fitted for."""
+        return self
+
+    @property
     def evaluations(self) -> int:
         return self.rounds * self.processors
 
@@ -142,6 +152,9 @@ class TablePlan(Plan):
             )
         if not ((sigmas[:-1] > 0).all() and (sigmas[-1] >= 0).all()):
             raise ValueError("noise levels must be positive; only the result's may be zero")
+        traits = 2 * min(rounds, depth - 1) * nodes + 1
+        if self.signature and not len(self.signature.centre) == len(self.signature.spread) == traits:
+            raise ValueError(f"the signature of a plan of this form must have {traits} traits")
         vars(self).update(rounds=rounds, processors=nodes, depth=depth)
 
     @property
@@ -166,15 +179,21 @@ class TablePlan(Plan):
         rounds = rounds if self.bands is None else rounds.repeat_interleave(self.bands.count, 1)
         return Rounds(sigmas[rounds], sigmas[rounds + 1], carry, weights, torch.zeros_like(carry))
 
+    def unchecked(self) -> Self:
+        return replace(self, fitted_for=self.fitted_for and replace(self.fitted_for, signature=None))
+
     def to_record(self) -> dict[str, Any]:
         """The plan as plain JSON values."""
         from diffsamp.plans import files
 
         sigmas, carry, weights = (table.tolist() for table in self._tables)
+        fitted_for = self.fitted_for and {
+            name: value for name, value in asdict(self.fitted_for).items() if value is not None
+        }
         record = {
             "format": files.FORMAT,
-            "version": files.VERSION,
-            "fitted_for": self.fitted_for and asdict(self.fitted_for),
+            "version": files.VERSION if self.signature else 1,  # which earlier releases can read
+            "fitted_for": fitted_for,
             "bands": self.bands and {"axes": self.bands.axes.tolist(), "rings": self.bands.rings},
         }
         record |= {
@@ -184,14 +203,17 @@ class TablePlan(Plan):
             "carry": carry,
             "weights": weights,
         }
-        return files.checked(record).model_dump(mode="json")
+        return files.checked(record).model_dump(mode="json", exclude_unset=True)
 
     @classmethod
     def from_record(cls, record: Any) -> "TablePlan":
         from diffsamp.plans import files
 
         file = files.checked(record)
-        fitted_for = None if file.fitted_for is None else FittedFor(**dict(file.fitted_for))
+        fitted_for = None
+        if (stored := file.fitted_for) is not None:
+            signature = None if stored.signature is None else Signature(**dict(stored.signature))
+            fitted_for = FittedFor(stored.schedule, stored.sigmas, stored.shape, stored.guidance, signature)
         bands = (
             Bands(fitted_for.shape, file.bands.axes, file.bands.rings) if fitted_for and file.bands else None
         )

@@ -12,9 +12,16 @@ from diffsamp.plans.fitted import PROBES
 from diffsamp.support.files import write_text
 from diffsamp.support.records import Record
 
-FORMAT, VERSION = "diffsamp-plan", 1
+FORMAT, VERSION = "diffsamp-plan", 2
 MOST_BYTES = 64 * 2**20
 MOST_ELEMENTS = 2**27
+
+
+class SignatureRecord(Record):
+    weights: str | None
+    centre: tuple[float, ...]
+    spread: tuple[Annotated[float, Field(ge=0)], ...]
+    rescale: float
 
 
 class FittedRecord(Record):
@@ -22,6 +29,7 @@ class FittedRecord(Record):
     sigmas: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=PROBES, max_length=PROBES)]
     shape: tuple[Annotated[int, Field(gt=0)], ...]
     guidance: float
+    signature: SignatureRecord | None = None  # from version 2
 
 
 class BandsRecord(Record):
@@ -31,7 +39,7 @@ class BandsRecord(Record):
 
 class PlanFile(Record):
     format: Literal["diffsamp-plan"]
-    version: Literal[1]
+    version: Literal[1, 2]
     fitted_for: FittedRecord | None
     report: dict[str, float]
     basis: tuple[float, float]
@@ -46,8 +54,10 @@ def checked(record: Any) -> PlanFile:
     """A ValueError says what is wrong with anything but a plan's plain JSON values."""
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise ValueError(f'it does not say "format": "{FORMAT}"')
-    if record.get("version") != VERSION:
-        raise ValueError(f"its format version is {record.get('version')!r}, and this release reads {VERSION}")
+    if record.get("version") not in (1, VERSION):
+        raise ValueError(
+            f"its format version is {record.get('version')!r}, and this release reads up to {VERSION}"
+        )
     file = PlanFile.checked(record, "bad field")
     if file.bands and (file.fitted_for is None or math.prod(file.fitted_for.shape) > MOST_ELEMENTS):
         raise ValueError("a plan with bands needs the shape that it was fitted for, of a usable size")

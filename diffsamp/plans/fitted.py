@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from diffsamp.plans.signature import Signature
 from diffsamp.schedules import NoiseSchedule
+from diffsamp.support.errors import UnsuitedPlanError
 
 PROBES = 9
 
@@ -24,10 +26,17 @@ class FittedFor:
     sigmas: tuple[float, ...]
     shape: tuple[int, ...]
     guidance: float
+    signature: Signature | None = None
 
     @classmethod
-    def of(cls, schedule: NoiseSchedule, shape: tuple[int, ...], guidance: float) -> Self:
-        return cls(schedule.kind, _probes(schedule), tuple(shape), float(guidance))
+    def of(
+        cls,
+        schedule: NoiseSchedule,
+        shape: tuple[int, ...],
+        guidance: float,
+        signature: Signature | None = None,
+    ) -> Self:
+        return cls(schedule.kind, _probes(schedule), tuple(shape), float(guidance), signature)
 
     def check_schedule(self, schedule: NoiseSchedule) -> None:
         probes = schedule.kept.get("probes", lambda: _probes(schedule))
@@ -35,15 +44,23 @@ class FittedFor:
         if schedule.kind != self.schedule or any(
             abs(a - b) > 0.01 * b for a, b in zip(probes, self.sigmas, strict=True)
         ):
-            raise ValueError(
+            raise UnsuitedPlanError(
                 f"the plan was fitted for another noise schedule: {_named(self.schedule, self.sigmas)}, "
                 f"where this model has {_named(schedule.kind, probes)}"
             )
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if tuple(shape) != self.shape:
-            raise ValueError(f"the plan was fitted for samples of shape {self.shape}, not {tuple(shape)}")
+            raise UnsuitedPlanError(
+                f"the plan was fitted for samples of shape {self.shape}, not {tuple(shape)}"
+            )
 
     def check_guidance(self, guidance: float) -> None:
         if not math.isclose(guidance, self.guidance, rel_tol=1e-6):
-            raise ValueError(f"the plan was fitted for guidance {self.guidance:g}, not {guidance:g}")
+            raise UnsuitedPlanError(f"the plan was fitted for guidance {self.guidance:g}, not {guidance:g}")
+
+    def check_rescale(self, rescale: float) -> None:
+        if self.signature and not math.isclose(rescale, self.signature.rescale, rel_tol=1e-6):
+            raise UnsuitedPlanError(
+                f"the plan was fitted for guidance_rescale {self.signature.rescale:g}, not {rescale:g}"
+            )

@@ -19,6 +19,8 @@ from diffsamp.methods import MethodOptions, chosen_plan
 from diffsamp.models.base import Model, check_model
 from diffsamp.models.conditioning import Conditioning, placed, select
 from diffsamp.plans import Plan
+from diffsamp.plans.signature import traits_of
+from diffsamp.sampling.guard import Guard
 from diffsamp.sampling.request import Request, pieces
 from diffsamp.sampling.results import Preview, Result
 from diffsamp.support.errors import ConvergenceWarning, ModelOutputError, check_integer, check_positive
@@ -35,7 +37,8 @@ class Sampler:
     Args:
         steps: model calls of a sequential run (default 20).
         method: auto (the default), midpoint, paper, ddim, dpm++2m, unipc or ipndm.
-        plan: a calibrated or stored plan, in place of `method` and `steps`.
+        plan: a calibrated or stored plan, in place of `method` and `steps`. One that does not suit the model
+            raises `UnsuitedPlanError`.
         processors: noise levels evaluated in one batched call. "auto" measures, once for each model and
             kind of run, and stays sequential unless sweeps prove quicker.
         tolerance: how far, relative to its noise level, an input may still move when its node is
@@ -47,7 +50,8 @@ class Sampler:
         compile: call the model through `torch.compile`.
         graph: replay rounds as a CUDA graph. On by default for loaded and analytic models; turn it on
             for a wrapped one that has no Python side effects.
-        check_finite: look for NaN at the end of each chunk, the one synchronisation of a sequential run.
+        check_finite: look for NaN at the end of each chunk. That and a calibrated plan's check are all that
+            a sequential run waits for.
         options: for the method; see `make_plan`.
     """
 
@@ -199,6 +203,9 @@ class Sampler:
             swept = None if key in known else sweep_if_quicker(driver, start, conditioning)
             nodes = known.setdefault(key, 1 if swept is None else swept[0].width)
             run, samples = swept if swept and callback is None else (start(nodes), None)
+        traits: list[Tensor] = []
+        if self.plan.signature is not None:
+            tick = partial(_note_traits, traits, tick)
         if samples is None:
             watch = callback and partial(_report, callback, request.first + piece.start)
             samples = driver.finish(run, conditioning, tick and partial(tick, run), watch)
@@ -207,6 +214,10 @@ class Sampler:
                 raise ValueError("noise contains NaN or infinity")
             driver.finish(start(nodes), conditioning, watch=require_finite)
             raise ModelOutputError("the samples contain NaN or infinity, from the model or from overflow")
+        if self.plan.signature is not None:
+            # A trial is too short to repay a capture or a compilation at its own batch size.
+            plain = partial(Driver, self.model, driver.most_rows, self._execution[0], graph=False)
+            Guard(self.model, self.plan).check(plain, conditioning, samples, traits[0] if traits else None)
         if not run.converged:
             message = "the sweeps ended above the tolerance; allow more, or leave `sweeps` out"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -233,6 +244,14 @@ class Sampler:
 
 def _show(bar: tqdm, done: int, run: Run) -> None:
     bar.update(done + run.position - bar.n)
+
+
+def _note_traits(traits: list[Tensor], tick: Callable[[Run], None] | None, run: Run) -> None:
+    """As a tick, since a graph's buffers are another thread's as soon as the run returns."""
+    if run.rounds == run.plan.rounds and (trail := run.trail()):
+        traits.append(traits_of(trail))
+    if tick is not None:
+        tick(run)
 
 
 def _report(callback: Callback, first: int, run: Run, output: Tensor) -> None:

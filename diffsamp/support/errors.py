@@ -9,6 +9,14 @@ class ModelOutputError(ValueError):
     """The model returned something unusable: the wrong shape, NaN or infinity."""
 
 
+class UnsuitedPlanError(ValueError):
+    """A calibrated plan would give wrong samples with this model, conditioning or guidance."""
+
+
+class UnsuitedPlanWarning(RuntimeWarning):
+    """A calibrated plan may not suit this run, and the model is out of reach to measure that."""
+
+
 class ConvergenceWarning(RuntimeWarning):
     """A fixed number of sweeps ended above the tolerance."""
 

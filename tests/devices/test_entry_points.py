@@ -88,6 +88,13 @@ def test_calibration_and_the_exact_analysis(runs):
     plan = ds.calibrate(model, 3, 2, budget=4000, trials=2, progress=False)
     assert plan.report["error"] < plan.report["auto_error"]
     assert runs == {default_device().type}
+    model.fn.layer.weight.data *= 1.01
+    run, start = ds.as_module(model, plan=plan), ds.randn((2, *model.shape), 3, device=default_device())
+    with torch.no_grad():
+        found = [run(start) for _ in range(3)]  # a trial of the new weights, and then a capture
+        with no_waits():
+            found.append(run(start))
+    assert relative_error(found[-1], ds.sample(model, noise=start, plan=plan, graph=True).samples) < 1e-4
     target = targets.paper_gaussian(4, 3)
     assert 0 < exact_kl(ds.make_plan(target.schedule, "paper", 100), target, 4).mean() < 0.1
 

@@ -8,8 +8,11 @@ import torch
 import diffsamp as ds
 import diffsamp_kernels
 import simulated
-from devices.subjects import PLANS, Small, no_waits, small_model
+from devices.subjects import PLANS, SHAPE, Small, no_waits, small_model
+from diffsamp.engine import Stepper, bind, start_run
+from diffsamp.engine.driver import Driver
 from diffsamp.models.targets import mixture, paper_gaussian, ring
+from diffsamp.plans.signature import traits_of
 from diffsamp.support.devices import default_device, true_float32
 from helpers import SIMULATED, relative_error, settings_for
 
@@ -152,3 +155,19 @@ def test_true_float32_turns_tf32_off_however_it_was_turned_on(monkeypatch):
     with true_float32():
         assert max(errors()) < 1e-5
     assert min(errors()) > 1e-4 or torch.cuda.get_device_capability() < (8, 0)
+
+
+@pytest.mark.parametrize("name", ["banded", "parallel", "parallel and banded"])
+def test_a_plans_signature_is_read_from_a_graph_as_from_the_cpu(name):
+    network, plan, start = Small(), PLANS[name], ds.randn((1, *SHAPE), 0)
+    model = small_model(network)
+    run = Stepper(bind(plan, model.schedule, model.prediction), start)
+    with torch.no_grad():
+        run.finish(model.caller(model.conditioning, plan.processors))
+    expected = traits_of(run.trail())
+    model = small_model(network.to(default_device()))
+    run = start_run(bind(plan, model.schedule, model.prediction), start.to(default_device()))
+    with torch.no_grad():
+        Driver(model, 8, graph=True).finish(run, model.conditioning)
+    assert run.fused
+    torch.testing.assert_close(traits_of(run.trail()), expected, atol=1e-3, rtol=0)

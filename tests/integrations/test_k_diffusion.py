@@ -136,7 +136,8 @@ def node(name, sampling=None, **inputs):
     kind = NODES[name]
     if sampling is not None:
         inputs["model"] = SimpleNamespace(get_model_object=lambda name: sampling)
-    assert inputs.keys() == kind.INPUT_TYPES()["required"].keys()
+    declared = kind.INPUT_TYPES()
+    assert inputs.keys() - declared.get("optional", {}).keys() == declared["required"].keys()
     return getattr(kind(), kind.FUNCTION)(**inputs)
 
 
@@ -186,6 +187,15 @@ def test_a_plan_runs_as_in_the_engine_and_only_where_it_fits(comfy, tmp_path):
         comfy(Discrete(), sampler, sigmas, cfg=7)
     with pytest.raises(ValueError, match="another noise schedule"):
         node("DiffsampPlan", Flow(), plan="a.json")
+
+
+def test_the_plan_node_refuses_a_far_run_unless_told_not_to(comfy, tmp_path):
+    other = ds.Gaussian(torch.full((4, 4, 4), 3.0), VARIANCE, schedule=SCHEDULES["betas"])
+    plan = ds.calibrate(other, 3, budget=3000, trials=1, progress=False)
+    plan.save(tmp_path / "a.json")
+    with pytest.raises(ds.UnsuitedPlanError, match="far from"):
+        comfy(Discrete(), *node("DiffsampPlan", Discrete(), plan="a.json"))
+    assert len(comfy(Discrete(), *node("DiffsampPlan", Discrete(), plan="a.json", check=False))[1]) == 3
 
 
 def test_the_nodes_do_not_import_diffusers():

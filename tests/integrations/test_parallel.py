@@ -92,8 +92,10 @@ def test_a_parallel_plan_runs_as_in_the_engine(name):
     assert relative_error(samples, ds.sample(model, noise=noise, plan=plan).samples) < 1e-5
     with pytest.raises(ValueError, match="guidance"):
         call(run, name, steps=3, guidance_scale=2.0)
+    pipe = pipeline(name, plan=plan)
+    pipe.scheduler.link(pipe)
     with pytest.raises(ValueError, match="parallel"):
-        call(pipeline(name, plan=plan), name, steps=3)
+        call(pipe, name, steps=3)
 
 
 @pytest.mark.parametrize(
@@ -173,6 +175,7 @@ def test_a_plan_for_the_model_fits_its_pipeline_and_no_other(name):
     plan = dataclasses.replace(ds.make_plan(model.schedule, "ipndm", 6), fitted_for=fitted)
     pipe, noise = pipeline(name, plan=plan), randn(2, *model.shape)
     expected = ds.sample(model, noise=noise, plan=plan).samples
+    pipe.scheduler.link(pipe)
     assert relative_error(call(pipe, name, latents=noise), expected) < 1e-4
     assert relative_error(call(parallel(pipe, 3, tolerance=0), name, latents=noise), expected) < 1e-4
     with pytest.raises(ValueError, match="fitted for"):
@@ -196,6 +199,9 @@ def test_a_pipeline_is_calibrated_in_one_call(name, processors):
     noise = randn(2, *model.shape, seed=9)
     expected = ds.sample(model, noise=noise, plan=plan).samples
     runs = [parallel(pipe, plan=plan), parallel(pipe, 3, plan=plan, tolerance=0)]
-    for run in runs + ([pipeline(name, plan=plan)] if plan.processors == 1 else []):
+    if plan.processors == 1:
+        runs.append(pipeline(name, plan=plan))
+        runs[-1].scheduler.link(2.0)
+    for run in runs:
         assert relative_error(call(run, name, steps=4, latents=noise, guidance_scale=2.0), expected) < 1e-4
     assert plan.report["error"] < plan.report["auto_error"]
