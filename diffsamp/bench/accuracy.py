@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from diffsamp.evaluation.metrics import mean_interval
+from diffsamp.evaluation.metrics import mean_interval, rounded
 from diffsamp.evaluation.testbed import FINALISTS, Entry, Testbed, mean_error
 from diffsamp.plans import Plan
 
@@ -69,4 +69,4 @@ def summarise(entries: Sequence[Entry]) -> list[dict[str, Any]]:
 
 
 def _rounded(values: Tensor, over: Tensor | None = None) -> list[float]:
-    return [float(f"{number:.4g}") for number in mean_interval(values, over)]
+    return rounded(mean_interval(values, over))

@@ -10,13 +10,9 @@ from torch import Tensor
 
 from diffsamp.support.files import replacing
 from diffsamp.support.pictures import grid_image, to_pixels
-from diffsamp.support.tables import markdown_table
+from diffsamp.support.tables import markdown_table, with_interval
 
 Record = dict[str, Any]
-
-
-def _interval(numbers: Sequence[float] | None, digits: int) -> str:
-    return "–" if numbers is None else "{:.{d}g} ({:.{d}g}–{:.{d}g})".format(*numbers, d=digits)
 
 
 def table(records: Sequence[Record]) -> str:
@@ -26,8 +22,8 @@ def table(records: Sequence[Record]) -> str:
         if record["best_peer"] or not record["peer"]:
             ratios, rounds = record.get("over_best_peer_at", {}), record["rounds"]
             name = f"best peer: {record['name']}" if record["peer"] else record["name"]
-            over = (_interval(ratios.get(calls), 2) for calls in (rounds, 2 * rounds))
-            rows.append([name, rounds, record["evaluations"], _interval(record["error"], 3), *over])
+            over = (with_interval(ratios.get(calls), 2) for calls in (rounds, 2 * rounds))
+            rows.append([name, rounds, record["evaluations"], with_interval(record["error"], 3), *over])
     return markdown_table(
         ["Sampler", "Rounds", "Evaluations", "Error (95%)", "÷ best peer", "÷ best peer at 2× calls"], rows
     )

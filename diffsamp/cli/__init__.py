@@ -11,7 +11,9 @@ from contextlib import contextmanager
 import typer
 
 from diffsamp.cli.bench_accuracy import accuracy
+from diffsamp.cli.bench_quality import quality
 from diffsamp.cli.bench_speed import compare, speed
+from diffsamp.cli.bench_suite import suite
 from diffsamp.cli.calibrate import calibrate
 from diffsamp.cli.diagnose import diagnose
 from diffsamp.cli.reproduce import reproduce
@@ -26,7 +28,9 @@ app.command()(diagnose)
 app.command()(reproduce)
 
 bench = typer.Typer(rich_markup_mode=None, help="Measure diffsamp beside its peers.")
+bench.command()(suite)
 bench.command()(accuracy)
+bench.command()(quality)
 bench.command()(speed)
 bench.command()(compare)
 app.add_typer(bench, name="bench")

@@ -10,10 +10,11 @@ from diffsamp.bench import accuracy as benchmark
 from diffsamp.bench import accuracy_report as report
 from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, open_model, shows_progress
 from diffsamp.evaluation.machine import describe_machine
-from diffsamp.evaluation.sharpness import features, sharpness
+from diffsamp.evaluation.sharpness import sharpness, unit_features
 from diffsamp.evaluation.testbed import FINALISTS, SEED, Testbed
 from diffsamp.jobs.ownership import reserved
 from diffsamp.methods import make_plan
+from diffsamp.models.base import Model
 from diffsamp.models.network import Network
 from diffsamp.plans import Plan
 from diffsamp.shipped import shipped_plans
@@ -21,13 +22,27 @@ from diffsamp.support.files import write_text
 from diffsamp.support.pictures import is_image
 from diffsamp.support.tables import markdown_table
 
+Steps = Annotated[list[int], typer.Option(help="Model calls; repeatable.")]
+Methods = Annotated[list[str], typer.Option(help="Ours to run; repeatable.")]
+Plans = Annotated[list[Path] | None, typer.Option(help="Plan files; by default the shipped ones.")]
+
+
+def checked_plans(
+    model: Model, paths: list[Path] | None, methods: list[str], steps: list[int]
+) -> dict[str, Plan]:
+    """The plans, by name. Whatever can be refused is refused before the references are paid for."""
+    plans = {f"plan {path.stem}": Plan.load(path) for path in paths or shipped_plans(model).values()}
+    for each in [*plans.values(), *(make_plan(model.schedule, name, n) for name in methods for n in steps)]:
+        each.check_fits(model.schedule, model.shape, model.guidance)
+    return plans
+
 
 def accuracy(
     context: typer.Context,
     model: ModelName,
-    steps: Annotated[list[int], typer.Option(help="Model calls; repeatable.")] = [5, 10, 20, 40],  # noqa: B006
-    method: Annotated[list[str], typer.Option(help="Ours to run; repeatable.")] = ["auto", "midpoint"],  # noqa: B006
-    plan: Annotated[list[Path] | None, typer.Option(help="Plan files; by default the shipped ones.")] = None,
+    steps: Steps = [5, 10, 20, 40],  # noqa: B006
+    method: Methods = ["auto", "midpoint"],  # noqa: B006
+    plan: Plans = None,
     processors: Annotated[int, typer.Option(help="Also run auto's most steps on this many.")] = 8,
     count: Annotated[int | None, typer.Option(help="Test samples: 64 for a network, else 2,048.")] = None,
     finalists: Annotated[
@@ -46,13 +61,7 @@ def accuracy(
     """Measure error against rounds and evaluations, beside the peers on the same noise."""
     target = open_model(model, device, label, guidance)
     pictured = is_image(target.shape or ())
-    plans = {f"plan {path.stem}": Plan.load(path) for path in plan or shipped_plans(target).values()}
-    # Whatever can be refused is refused before the references are paid for.
-    for each in [
-        *plans.values(),
-        *(make_plan(target.schedule, name, length) for name in method for length in steps),
-    ]:
-        each.check_fits(target.schedule, target.shape, target.guidance)
+    plans = checked_plans(target, plan, method, steps)
     if blur and not pictured:
         raise ValueError("--blur needs a model of images")
     names = ["accuracy.json", "accuracy.md", "accuracy.png", *["strip.png"] * pictured]
@@ -76,7 +85,7 @@ def accuracy(
 
     planned = [entry for entry in entries if entry.name in plans and entry.rounds in best]
     if blur:
-        wanted = features(testbed.reference)
+        wanted = unit_features(testbed.reference)
         shown = {entry.name: entry for entry in planned} | {
             f"best peer at {e.rounds}": best[e.rounds] for e in planned
         }

@@ -1,7 +1,6 @@
 """Keeps converged references and peers' samples between benchmark runs, outside the repository."""
 
 import hashlib
-import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +13,7 @@ from diffsamp.models.base import Model
 from diffsamp.models.conditioning import tensors
 from diffsamp.models.network import Network
 from diffsamp.support.devices import HOST
-from diffsamp.support.files import replacing
+from diffsamp.support.files import cache_folder, replacing
 
 
 def _digest(text: str, *values: Tensor) -> str:
@@ -30,11 +29,12 @@ class SampleCache:
     def __init__(self, model: Model):
         self.folder: Path | None = None
         if isinstance(model, Network) and model.replayable and isinstance(model.fn, nn.Module):
-            root = Path(os.environ.get("DIFFSAMP_CACHE") or Path.home() / ".cache" / "diffsamp")
             setting = f"{model.prediction} {model.guidance} {model.device} {version('diffusers')}"
             setting += "" if model.device == HOST else " without TF32"
+            setting += "" if model.clip is None else f" clipped at {model.clip}"
+            setting += "" if model.schedule.rounding is None else " whole timesteps"
             levels = model.schedule.uniform_in_time(9).log().round(decimals=5)
-            self.folder = root / _digest(setting, levels, *model.fn.state_dict().values())
+            self.folder = cache_folder() / _digest(setting, levels, *model.fn.state_dict().values())
 
     def get(self, name: str, model: Model, noise: Tensor, compute: Callable[[], Tensor]) -> Tensor:
         if self.folder is None:

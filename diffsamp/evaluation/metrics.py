@@ -1,5 +1,7 @@
 """How far samples are from where they should be."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -9,12 +11,20 @@ def errors(samples: Tensor, reference: Tensor) -> Tensor:
     return (samples - reference).reshape(len(samples), -1).square().mean(1).sqrt()
 
 
-def mean_interval(values: Tensor, over: Tensor | None = None) -> tuple[float, float, float]:
-    """The mean, or its ratio to that of the paired values `over`, with a 95% bootstrap interval."""
+def mean_interval(values: Tensor, over: Tensor | None = None, least: float = 0) -> tuple[float, float, float]:
+    """The mean, or its ratio to that of the paired values `over`, with a 95% bootstrap interval.
+
+    In a ratio, means under `least` count as equal.
+    """
     draws = torch.randint(len(values), (1000, len(values)), generator=torch.Generator().manual_seed(0))
-    values = values.cpu().double()
-    over = torch.ones_like(values) if over is None else over.cpu().double()
-    low, high = (
-        (values[draws].mean(1) / over[draws].mean(1)).quantile(values.new_tensor([0.025, 0.975])).tolist()
-    )
-    return float(values.mean() / over.mean()), low, high
+    draws = torch.cat([torch.arange(len(values))[None], draws])
+    means = values.cpu().double()[draws].mean(1)
+    if over is not None:
+        means = means.clamp(min=least) / over.cpu().double()[draws].mean(1).clamp(min=least)
+    low, high = means[1:].quantile(means.new_tensor([0.025, 0.975])).tolist()
+    return float(means[0]), low, high
+
+
+def rounded(numbers: Iterable[float | Tensor]) -> list[float]:
+    """For a record."""
+    return [float(f"{float(number):.4g}") for number in numbers]

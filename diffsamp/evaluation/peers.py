@@ -1,4 +1,4 @@
-"""Other people's solvers, run on any of our models: diffusers' own schedulers, and iPNDM."""
+"""Other people's solvers, run on any of our models: diffusers' own schedulers, iPNDM, Euler and Heun."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,16 +10,20 @@ from torch import Tensor
 
 from diffsamp.engine.driver import Driver
 from diffsamp.engine.graphs import Graph, Graphs, can_capture
+from diffsamp.methods.grids import named_grid
+from diffsamp.methods.references import heun
 from diffsamp.models.base import Model
 from diffsamp.models.conditioning import placed
 from diffsamp.models.modes import evaluating
 from diffsamp.sampling import Result, sample
 from diffsamp.schedules import DiscreteSchedule, NoiseSchedule
 from diffsamp.schedules.predictions import conversions
+from diffsamp.support.seeds import keys_from_noise
 
 Loop = Callable[[], Result]  # all that can be done ahead has been, so that timing it counts only its own work
 Solver = Callable[[Model, Tensor, int], Tensor]  # (model, unit noise, model calls) → samples
 
+SHIPPED = "Shipped scheduler"
 MULTISTEP = {
     "DPM-Solver++": "DPMSolverMultistepScheduler",
     "UniPC": "UniPCMultistepScheduler",
@@ -94,6 +98,11 @@ class NoisePredictor:
         return graph.result.view_as(x)
 
 
+def _generator_for(noise: Tensor) -> torch.Generator:
+    """Repeatable, and different for each batch."""
+    return torch.Generator().manual_seed(int(keys_from_noise(noise[:1]).flatten()[0]))
+
+
 def scheduler_loop(
     name: str, options: dict[str, Any], model: Model, noise: Tensor, steps: int, **execution: Any
 ) -> Loop:
@@ -111,9 +120,9 @@ def scheduler_loop(
         scheduler.set_timesteps(steps)
         if multistep:
             scheduler.set_begin_index(0)  # repeated timesteps would mislead its search
-        x = start
+        x, fresh = start, {"generator": _generator_for(noise)} if name == "DDPMScheduler" else {}
         for index, timestep in enumerate(scheduler.timesteps):
-            x = scheduler.step(predict(x[None], index)[0], timestep, x, return_dict=False)[0]
+            x = scheduler.step(predict(x[None], index)[0], timestep, x, return_dict=False, **fresh)[0]
         return Result(x, steps, steps, True, None)
 
     return loop
@@ -121,6 +130,28 @@ def scheduler_loop(
 
 def engine_loop(model: Model, noise: Tensor, **settings: Any) -> Loop:
     return partial(sample, model, noise=noise, seed=0, **settings)
+
+
+def heun_loop(grid: str, model: Model, noise: Tensor, steps: int, **execution: Any) -> Loop:
+    plan = heun(named_grid(grid, model.schedule, steps // 2 + 1), model.schedule, steps)
+    return engine_loop(model, noise, plan=plan, **execution)
+
+
+def flow_euler_loop(model: Model, noise: Tensor, steps: int, **execution: Any) -> Loop:
+    """On the grid of the scheduler that flow models ship with."""
+    from diffusers import FlowMatchEulerDiscreteScheduler
+
+    scheduler = FlowMatchEulerDiscreteScheduler(shift=model.schedule.data_scale)
+    scheduler.set_timesteps(steps)
+    times = scheduler.sigmas.double()
+    return engine_loop(model, noise, method="ddim", sigmas=times / (1 - times), **execution)
+
+
+def shipped_loops(schedule: NoiseSchedule) -> dict[str, Callable[..., Loop]]:
+    """The scheduler that models of this schedule come with. EDM's is Heun, and score_sde's are adaptive."""
+    if isinstance(schedule, DiscreteSchedule):
+        return {SHIPPED: partial(scheduler_loop, "DDPMScheduler", {"clip_sample": False})}
+    return {SHIPPED: flow_euler_loop} if schedule.kind == "flow" else {}
 
 
 def peer_loops() -> dict[str, Callable[..., Loop]]:
@@ -136,15 +167,18 @@ def peer_loops() -> dict[str, Callable[..., Loop]]:
                 loops[f"{label}-{order} {grid}"] = partial(scheduler_loop, name, options)
         for order in (2, 3, 4):  # diffusers' own takes no grid, so it runs on our engine
             loops[f"iPNDM-{order} {grid}"] = partial(engine_loop, method="ipndm", order=order, grid=grid)
+        loops[f"Euler {grid}"] = partial(engine_loop, method="ddim", grid=grid)
+        loops[f"Heun {grid}"] = partial(heun_loop, grid)
     return loops
 
 
-def peers() -> dict[str, Solver]:
-    """The same, to run once."""
+def peers(schedule: NoiseSchedule | None = None) -> dict[str, Solver]:
+    """The same, to run once, and with a `schedule` the one that its models ship with."""
 
     @torch.no_grad()
     def solve(make_loop: Callable[..., Loop], model: Model, noise: Tensor, steps: int) -> Tensor:
         with evaluating(model.sources()):
-            return make_loop(model, noise, steps=steps, graph=False)().samples
+            return model.undecoded().decode(make_loop(model, noise, steps=steps, graph=False)().samples)
 
-    return {name: partial(solve, make_loop) for name, make_loop in peer_loops().items()}
+    loops = peer_loops() | ({} if schedule is None else shipped_loops(schedule))
+    return {name: partial(solve, make_loop) for name, make_loop in loops.items()}

@@ -5,6 +5,7 @@ from torch import Tensor
 from diffsamp.models.analytic import Analytic
 from diffsamp.models.base import Model
 from diffsamp.sampling import sample
+from diffsamp.schedules import DiscreteSchedule
 from diffsamp.support.devices import true_float32
 
 NETWORK_STEPS = 120
@@ -12,6 +13,9 @@ EXACT_STEPS = 600
 
 
 def reference_steps(model: Model) -> int:
+    schedule = model.schedule
+    if isinstance(schedule, DiscreteSchedule) and schedule.rounding is not None:
+        return min(NETWORK_STEPS, len(schedule.sigmas))  # repeated timesteps would make it first order
     return EXACT_STEPS if isinstance(model, Analytic) else NETWORK_STEPS
 
 

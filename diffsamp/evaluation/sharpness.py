@@ -1,13 +1,10 @@
 """Checks that a low error was not won by blurring."""
 
-from functools import cache
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-FEATURE_MODEL = "facebook/dinov2-small"
+from diffsamp.evaluation.features import features
 
 
 def fine_energy(samples: Tensor) -> float:
@@ -20,28 +17,12 @@ def fine_energy(samples: Tensor) -> float:
     return float(spectrum[..., torch.from_numpy(radius > 0.25)].mean())
 
 
-@cache
-def _feature_network() -> Any:
-    from transformers import Dinov2Model
-
-    return Dinov2Model.from_pretrained(FEATURE_MODEL, use_safetensors=True).eval()
-
-
-@torch.no_grad()
-def features(samples: Tensor) -> Tensor:
-    """Unit-length DINOv2 features of images on [−1, 1]."""
-    mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    parts = []
-    for batch in samples.cpu().split(8):
-        images = torch.nn.functional.interpolate(
-            (batch.clamp(-1, 1) + 1) / 2, 224, mode="bicubic", antialias=True
-        )
-        parts.append(_feature_network()((images[:, :3] - mean) / spread).pooler_output)
-    return torch.nn.functional.normalize(torch.cat(parts))
+def unit_features(samples: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(features(samples))
 
 
 def sharpness(samples: Tensor, reference: Tensor, reference_features: Tensor) -> dict[str, float]:
     return {
         "fine_energy_ratio": fine_energy(samples) / fine_energy(reference),
-        "feature_distance": float((features(samples) - reference_features).norm(dim=1).mean()),
+        "feature_distance": float((unit_features(samples) - reference_features).norm(dim=1).mean()),
     }

@@ -22,6 +22,7 @@ from diffsamp.support.seeds import randn
 SEED = 1000
 SCREENED = 8  # samples that every peer runs on, for a network
 FINALISTS = 3
+NEGLIGIBLE = 1e-3  # of the data's standard deviation
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Entry:
 class Testbed:
     """A model, test noise and its converged solutions. A network's peers and references are cached."""
 
-    def __init__(self, model: Model, count: int = 64, seed: int = SEED):
+    def __init__(self, model: Model, count: int = 64, seed: int = SEED, screened: int = SCREENED):
         if model.shape is None:
             raise ValueError("the model must know the shape of a sample; pass shape= to wrap")
         self.model, self.seed = (
@@ -47,10 +48,12 @@ class Testbed:
         self.noise = randn((count, *model.shape), seed).to(model.device or default_device())
         self.cache = SampleCache(model)
         # Cached in small blocks, so that screening and larger counts reuse each other's work.
-        self.block = SCREENED if self.cache.folder else count
-        self.reference = self._cached(f"reference {reference_steps(model)}", converged, count)
+        self.block = screened if self.cache.folder else count
+        self.reference = self.cached(f"reference {reference_steps(model)}", converged, count)
+        self.negligible = NEGLIGIBLE * float(self.reference.std())  # smaller errors count as equal
 
-    def _cached(self, name: str, solve: Callable[[Model, Tensor], Tensor], count: int) -> Tensor:
+    def cached(self, name: str, solve: Callable[[Model, Tensor], Tensor], count: int) -> Tensor:
+        """What `solve` gives for the first `count` samples."""
         parts = []
         for rows in torch.arange(count).split(self.block):
             model, noise = self.model.for_rows(rows), self.noise[rows[0] : rows[-1] + 1]
@@ -64,11 +67,11 @@ class Testbed:
 
     def peers(self, steps: int, finalists: int = FINALISTS) -> list[Entry]:
         """Every peer, best first. On a network, only the best few of a first block run on all the noise."""
-        solvers = peers()
+        solvers = peers(self.model.schedule)
 
         def run(name: str, count: int) -> Entry:
             try:
-                samples = self._cached(
+                samples = self.cached(
                     f"{name} {steps}", lambda model, noise: solvers[name](model, noise, steps), count
                 )
             except ModelOutputError:

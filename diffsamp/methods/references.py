@@ -37,6 +37,17 @@ def ipndm(sigmas: np.ndarray, schedule: NoiseSchedule, order: int = 4) -> TableP
     return TablePlan.sequential(sigmas, alpha[:-1] / alpha[1:], weights, basis)
 
 
+def heun(sigmas: np.ndarray, schedule: NoiseSchedule, calls: int) -> TablePlan:
+    """Heun's method, Karras et al. 2022. The first steps take a second call, until `calls` are spent."""
+    corrected = calls - (len(sigmas) - 1)
+    levels = np.sort(np.append(sigmas, sigmas[1 : corrected + 1]))[::-1].copy()
+    euler = ipndm(levels, schedule, order=1)
+    weights = np.pad(euler.weights[:, 0, :, 0].numpy(), ((0, 0), (0, 1)))
+    for second in range(1, 2 * corrected, 2):
+        weights[second] = weights[second - 1, 0] * np.array([0.5, -0.5])
+    return TablePlan.sequential(levels, euler.carry[:, 0], weights, euler.basis)
+
+
 def unipc(sigmas: np.ndarray, schedule: NoiseSchedule, order: int = 2) -> TablePlan:
     """UniPC with B(h) = eʰ − 1, Zhao et al. 2023. Its corrector reuses the next call: order + 1."""
     check_integer("order", order, 1, 3)

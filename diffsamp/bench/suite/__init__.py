@@ -1,0 +1,1 @@
+"""`auto` beside every peer, on trained networks of many kinds."""
