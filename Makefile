@@ -14,9 +14,10 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/diffsamp sample google/ddpm-cifar10-32 --count 64 --out grid.png --overwrite
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 test: $(READY)
-	$(BIN)/pytest
-	SIMULATE_DEVICE=1 $(BIN)/pytest tests/devices
+	$(PYTEST)
+	SIMULATE_DEVICE=1 $(PYTEST) tests/devices
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -106,10 +106,10 @@ def _grid_plan(
             else named_grid(grid, schedule, steps)
         )
     sigmas = given
-    # The references follow their papers on any grid that the caller sets.
-    plain = plain_rounds(schedule) if chosen or method == "auto" else 0
     # Before a leap, a predicted noise says nothing of the data. Models that reach pure noise predict more.
     blind = schedule.sigma_max < PURE_NOISE and starts_with_a_leap(sigmas)
+    # The references follow their papers on any grid that the caller sets.
+    plain = plain_rounds(schedule, blind) if chosen or method == "auto" else 0
     runs = {a: build(sigmas[a : b + 1], schedule, **options) for a, b in _stretches(sigmas, blind, plain)}
     depth = max((run.depth for run in runs.values()), default=1)
     carry, weights = torch.ones(steps, dtype=torch.float64), torch.zeros(steps, depth, dtype=torch.float64)

@@ -1,6 +1,6 @@
 """Grids of noise levels. A grid descends, and has one entry a model call and then the final level."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -34,13 +34,14 @@ def usual_grid(otherwise: str, schedule: NoiseSchedule, steps: int) -> np.ndarra
     return named_grid(usual.get(schedule.kind, otherwise), schedule, steps)
 
 
-def plain_rounds(schedule: NoiseSchedule) -> int:
+def plain_rounds(schedule: NoiseSchedule, leaps: bool = False) -> int:
     """How many last rounds should be first order.
 
     A steep schedule leaves few timesteps at low noise, where its networks are then rough, and these are
     mostly small networks for data without fine detail. Extrapolating there magnifies their errors.
+    k-diffusion hides the model's schedule, and there a grid that `leaps` at its start gives it away.
     """
-    return 4 if schedule.steep else 0
+    return 4 if schedule.steep or (leaps and schedule.kind == "edm") else 0
 
 
 def starts_with_a_leap(levels: np.ndarray) -> bool:
@@ -51,31 +52,22 @@ def starts_with_a_leap(levels: np.ndarray) -> bool:
 
 
 def warped_levels(
-    places: np.ndarray, top: float, bottom: float, high: tuple[float, float], low: tuple[float, float]
+    places: np.ndarray,
+    top: float,
+    bottom: float,
+    high: tuple[float, float],
+    low: tuple[float, float],
+    density: Callable[[np.ndarray], np.ndarray] = np.ones_like,
 ) -> np.ndarray:
     """The levels at `places` from 0 (`top`) to 1 (`bottom`) along a grid that is densest in the middle.
 
     `high` and `low` are each a knee and a power: past the knee, nodes thin out as that power of σ.
+    `density` is a further factor.
     """
     fine = np.geomspace(top, bottom, 400)
-    mass = np.cumsum((1 + fine / high[0]) ** -high[1] * (1 + low[0] / fine) ** -low[1])
+    mass = np.cumsum((1 + fine / high[0]) ** -high[1] * (1 + low[0] / fine) ** -low[1] * density(fine))
     levels = np.exp(np.interp(mass[0] + places * (mass[-1] - mass[0]), mass, np.log(fine)))
     return np.where(places == 0, top, levels.clip(bottom, top))
-
-
-def warped_grid(schedule: NoiseSchedule, steps: int, bottom: float = 0.0) -> np.ndarray:
-    """Our own grid: nodes are densest where data of the schedule's scale take shape."""
-    scale, top = schedule.data_scale, finite_top(schedule, schedule.sigma_max)
-    bottom = min(max(bottom, schedule.sigma_min), top / 2 if bottom else top)
-    # Long runs are limited by what happens at the ends, so they thin out less there. At the top, a
-    # predicted noise needs the most nodes; a flow model is smooth in its own time.
-    thinning = min(1, 20 / steps)
-    knee, power = {"vp": (21, 0.5 * thinning), "edm": (21, 0.5), "flow": (12, thinning**0.7)}[schedule.kind]
-    high = knee * scale, power
-    low = 0.47 * scale * schedule.fineness, 0.7 * thinning**0.3
-    levels = warped_levels(np.linspace(0, 1, steps), top, bottom, high, low)
-    levels[0] = schedule.sigma_max
-    return snapped(np.append(levels, 0.0), schedule, spread=True)
 
 
 def snapped(sigmas: np.ndarray, schedule: NoiseSchedule, *, spread: bool = False) -> np.ndarray:

@@ -60,6 +60,8 @@ class Network(Model):
         self.integer_timesteps = integer_timesteps
         if integer_timesteps:
             self.schedule = schedule.rounded()
+        if clip is not None:
+            self.schedule = self.schedule.clipped()
         self.conditioning = {"conditional": {}}
 
     def conditioned(
@@ -130,6 +132,11 @@ class Network(Model):
         sigma = per_row(self.schedule.sigma(time), x)
         output = call(x.clone(), time.clone())
         return to_denoised(self._predicts, x, output, sigma, self.schedule.alpha(sigma)).clamp(-bound, bound)
+
+    def unclipped(self) -> Self:
+        model = copy.copy(self)
+        model.clip, model.prediction = None, self._predicts
+        return model
 
     def decode(self, samples: Tensor) -> Tensor:
         return super().decode(samples if self.clip is None else samples.clamp(-self.clip, self.clip))

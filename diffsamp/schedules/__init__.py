@@ -20,6 +20,7 @@ from diffsamp.support.memo import Memo
 # Stands for σ = ∞ (flow time 1, zero terminal SNR). Its square and fourth power fit in float32.
 PURE_NOISE = 1e9
 STEEP_LEAP = 4  # in σ, between the last two timesteps
+MOST_SHORT_STEPS = 8  # these have no call to spare for a level at which the model knows nothing
 MOST_WHOLE_STEPS = 128  # longer runs need nodes between the lowest of 1,000 timesteps
 
 
@@ -35,6 +36,7 @@ class NoiseSchedule(ABC):
     fineness = 1.0  # below 1 if the data are known to have finer detail, for their scale, than images do
     offset = 1.0  # the data's distance from zero, in units of its scale, where that is known to be more
     steep = False  # whether it ends with a leap to nearly zero SNR, as cosine schedules do
+    clips = False
 
     def __init__(self, sigma_min: float, sigma_max: float, data_scale: float = 1.0, bounded: bool = True):
         self.sigma_min = check_positive("sigma_min", sigma_min)
@@ -65,6 +67,12 @@ class NoiseSchedule(ABC):
         """This schedule for a model that only sees `rounding(time)`, such as whole timesteps."""
         schedule = copy.copy(self)
         schedule.rounding, schedule.kept = rounding, Memo(32)
+        return schedule
+
+    def clipped(self) -> Self:
+        """This schedule for a model whose estimates are kept in the data's range."""
+        schedule = copy.copy(self)
+        schedule.clips, schedule.kept = True, Memo(32)
         return schedule
 
     def for_steps(self, steps: int) -> Self:
@@ -180,11 +188,12 @@ class DiscreteSchedule(NoiseSchedule):
         """Whole timesteps, which are all that a network saw, from no higher than a step can come down.
 
         An error in the predicted noise grows by a step's ratio of levels, so short runs start lower.
+        Clipping bounds that error.
         """
         count = len(self.sigmas)
         whole = self.rounding is None and (steps <= MOST_WHOLE_STEPS or count < 1000)
         schedule = self.rounded() if whole else copy.copy(self)
-        if self.sigma_max < PURE_NOISE:
+        if self.sigma_max < PURE_NOISE and not (self.clips and steps > MOST_SHORT_STEPS):
             stock_top = self.sigmas[int(count * (1 - 1 / max(steps, 1.6)))]  # of diffusers' default spacing
             highest = min(stock_top, self.sigmas[-2]) if self.steep else stock_top * steps**1.6
             top = self.sigmas[max(1, np.searchsorted(self.sigmas, highest, "right") - 1)]

@@ -7,8 +7,6 @@ from promise.flawed import FLAWS, MARGIN, distance, flawed, noise_for, sampling_
 from promise.settings import SETTINGS
 
 STEPS = (1, 2, 3, 5, 9, 10, 20, 50)
-# The last step extrapolates, which magnifies a predicted sample's roughness. docs/accuracy.md reports this.
-KNOWN_LOSSES = {("linear-100 sample clipped", "sample"): [("noisy", 10)]}
 
 
 def cells(setting, entry, steps=STEPS):
@@ -34,4 +32,4 @@ def test_no_cell_is_clearly_worse(name, entry):
     setting = SETTINGS[name]
     unseen = sampling_noise(noise_for(setting.clip).shape[1])
     worse = [cell[:2] for cell in cells(setting, entry) if cell[2] > MARGIN * cell[3] + unseen]
-    assert worse == KNOWN_LOSSES.get((name, entry), [])
+    assert not worse

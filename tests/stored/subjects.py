@@ -1,5 +1,7 @@
 """The models, data and commands behind the files in this folder, which earlier releases wrote."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -50,7 +52,10 @@ def table():
 
 
 def trained_samples(folder):
-    return ds.sample(ds.load(folder, device="cpu"), count=2, steps=3, seed=0).samples
+    plan = ds.Plan.load(
+        Path(__file__).parent / "version-1" / "flow-plan.json"
+    )  # that release's 3 steps of auto
+    return ds.sample(ds.load(folder, device="cpu"), count=2, plan=plan, seed=0).samples
 
 
 def new_weights(values=(0.0, 0.0, 0.0)):

@@ -18,7 +18,7 @@ SCHEDULE = NoiseSchedule.vp(10, 10)  # they were trained with a rate of 1, up to
 
 def _holding(layer: nn.Module, arrays: Iterator[Tensor]) -> nn.Module:
     """`layer`, with the next two arrays as its weight and bias."""
-    layer.load_state_dict({"weight": next(arrays), "bias": next(arrays).view_as(layer.bias)})
+    layer.load_state_dict({"weight": next(arrays), "bias": next(arrays).view_as(layer.get_parameter("bias"))})
     return layer
 
 

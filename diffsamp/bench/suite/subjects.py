@@ -43,19 +43,18 @@ class Subject:
 def subjects(weights: Path, fashion: Path = transformer.DEBIAN_FOLDER) -> dict[str, Subject]:
     """`weights` holds galaxygrad's `.eqx` files and `csdi.safetensors`; `fashion` holds Fashion-MNIST."""
 
-    def from_file(name: str, read: Callable[[Path], Model], path: Path, *rest: int, group: str) -> Subject:
-        return Subject(name, partial(read, path), *rest, group=group, needs=path)  # type: ignore[misc]
-
     def galaxy(name: str, count: int, group: str) -> Subject:
-        return from_file(name, galaxies, weights / f"eqx_{name}.eqx", count, 16, group=group)
+        path = weights / f"eqx_{name}.eqx"
+        return Subject(name, partial(galaxies, path), count, 16, group, path)
 
+    csdi = weights / "csdi.safetensors"
     found = [
         Subject("cifar10", partial(load, CIFAR), group=OUTSIDE),
         *(galaxy(name, 128, OUTSIDE) for name in ("hsc_ScoreNet32", "ZTF_ScoreNet32", "hsc_LogNet32")),
-        from_file("csdi", imputer, weights / "csdi.safetensors", 16, 4, group=OUTSIDE),
+        Subject("csdi", partial(imputer, csdi), 16, 2, OUTSIDE, csdi),
         *(galaxy(name, 32, RESERVED) for name in ("hsc_ScoreNet64", "quasar_lens72")),
-        from_file("transformer", transformer.transformer, fashion, 200, 20, group=OWN),
-        Subject("policy", policy.policy, 512, 512, OWN),
+        Subject("transformer", partial(transformer.transformer, fashion), 200, 20, OWN, fashion),
+        Subject("policy", policy.policy, 2048, 2048, OWN),
         Subject("flow", flows.flow, 2048, 2048, OWN),
         Subject("reflow", flows.reflow, 2048, 2048, OWN),
         *(Subject(name, make, 1024, group=EXACT) for name, make in TARGETS.items()),
