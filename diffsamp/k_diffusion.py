@@ -12,6 +12,7 @@ from diffsamp.engine import Stepper, bind
 from diffsamp.engine.run import check_state
 from diffsamp.methods import MOST_DISTILLED_STEPS, make_plan
 from diffsamp.plans import Plan
+from diffsamp.plans.signature import traits_of
 from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
 from diffsamp.support.devices import upload
 from diffsamp.support.seeds import resolve_seed, sample_keys
@@ -81,7 +82,7 @@ def sample_diffsamp(
             noise = noise_sampler(upload(called_at[index + 1], x.device, sigma.dtype), sigma[0])
         run.advance(denoised, noise)
     if plan.signature is not None:
-        plan.signature.check(run.trail())
+        plan.signature.check(traits_of(run.trail()))
     return run.samples.to(x.dtype)
 
 

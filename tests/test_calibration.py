@@ -65,9 +65,7 @@ def test_a_plan_beats_auto_on_fresh_noise_and_reports_its_error(name, processors
     plan = ds.calibrate(model, 5, processors, trials=18, progress=False)
     result, error = ds.sample(model, count=1, plan=plan), fresh_error(model, plan=plan)
     assert (result.rounds, result.evaluations) == (5, 5 * processors)
-    # On these schedules no sequential fit clearly wins, so the plan is auto's.
-    falls_back = name in ("betas", "vp") and processors == 1
-    assert error <= (1 if falls_back else 0.75) * fresh_error(model, steps=5)
+    assert error <= 0.75 * fresh_error(model, steps=5)
     assert plan.report["error"] == pytest.approx(error, rel=0.6)
 
 
@@ -91,7 +89,8 @@ def test_a_fit_that_does_not_win_gives_auto(monkeypatch):
 
     def spoiled(*arguments):
         found = fit(*arguments)
-        return found._replace(plan=replace(found.plan, weights=1.5 * found.plan.weights))
+        spoilt = replace(found.plan, weights=1.5 * found.plan.weights)
+        return found._replace(plan=spoilt, residuals=found.residuals + 0.5)
 
     monkeypatch.setattr(calibration, "fit_weights", spoiled)
     plan = ds.calibrate(targets.ring(), 8, 2, trials=1, progress=False)

@@ -10,9 +10,12 @@ from tqdm.auto import tqdm
 
 from diffsamp.calibration import aim as aiming
 from diffsamp.calibration import teacher as teaching
+from diffsamp.calibration.matching import Match
+from diffsamp.calibration.report import describe, is_clear_gain, summary
 from diffsamp.calibration.search import search
 from diffsamp.calibration.student import Fit, fit_weights
 from diffsamp.calibration.teacher import Teacher
+from diffsamp.evaluation.metrics import errors
 from diffsamp.methods import make_plan
 from diffsamp.models.base import Model
 from diffsamp.models.fingerprint import fingerprint
@@ -21,14 +24,14 @@ from diffsamp.plans.signature import Signature, traits_of
 from diffsamp.sampling.guard import Guard
 from diffsamp.support.errors import check_integer
 
-__all__ = ["Teacher", "fit_plan", "make_teacher"]
+__all__ = ["Teacher", "describe", "fit_plan", "make_teacher"]
 
 BUDGET = 30_000
 TRIALS = 40
 MOST_ROUNDS = 64
 MOST_PROCESSORS = 32
-# Small samples hold few numbers to regress on, so they need more trajectories.
-SMALL_SAMPLE = 1024
+FEWEST_TRAJECTORIES, AMPLE_TRAJECTORIES, MOST_LARGE, MOST_SMALL = 8, 32, 64, 2048
+SHORTEST_TEACHER, TEACHER_OVER_STUDENT = 24, 3  # in calls
 
 
 def make_teacher(
@@ -36,19 +39,32 @@ def make_teacher(
     budget: int = BUDGET,
     shape: Sequence[int] | None = None,
     *,
+    rounds: int = MOST_ROUNDS,
+    match: Match | None = None,
     seed: int = 0,
     max_rows: int | None = None,
     progress: bool = False,
 ) -> Teacher:
-    """The teacher that `calibrate` would make: at most half of the budget."""
+    """The teacher that `calibrate` would make: at most half of the budget.
+
+    On a small budget, more trajectories are worth more than long ones, if plans have few `rounds`.
+    """
+
+    def cost(steps: int) -> int:
+        return 2 * (steps + teaching.RANKING_STEPS) * model.rows_per_sample
+
     shape = model.shape if shape is None else tuple(shape)
-    each = (teaching.STEPS + teaching.RANKING_STEPS) * model.rows_per_sample
-    affordable = check_integer("budget", budget, 16 * each) // (2 * each)
-    small = shape is not None and math.prod(shape) < SMALL_SAMPLE
+    steps = teaching.STEPS if match is None else match.calls(match.steps)
+    if match is None and check_integer("budget", budget) < AMPLE_TRAJECTORIES * cost(steps):
+        steps = min(steps, max(SHORTEST_TEACHER, TEACHER_OVER_STUDENT * rounds))
+    affordable = check_integer("budget", budget, FEWEST_TRAJECTORIES * cost(steps)) // cost(steps)
+    small = shape is not None and math.prod(shape) < teaching.SMALL_SAMPLE
     return Teacher(
         model,
-        min(affordable, 2048 if small else 64),
+        min(affordable, MOST_SMALL if small else MOST_LARGE),
         shape=shape,
+        steps=steps,
+        match=match,
         seed=seed,
         max_rows=max_rows,
         progress=progress,
@@ -60,22 +76,19 @@ def fit_plan(
     teacher: Teacher, rounds: int, processors: int, budget: int, trials: int, progress: bool
 ) -> TablePlan:
     """See `diffsamp.calibrate`."""
-    model = teacher.source
-    held_out, left = teacher.held_out, (budget - teacher.evaluations) // model.rows_per_sample
-    # Where the budget cannot pay for the fit on every trajectory, the fit takes fewer.
-    fitted = min(teacher.count - held_out, (left - held_out * rounds) // (rounds * processors) - held_out)
-    if fitted < 4:
-        least = teacher.evaluations + model.rows_per_sample * rounds * (
-            held_out + processors * (held_out + 4)
-        )
+    model, match = teacher.source, teacher.match
+    left = (budget - teacher.evaluations) // model.rows_per_sample
+    each = rounds * (processors + 1) + (0 if match is None else match.calls(rounds))  # the fit and its rivals
+    # Where the budget cannot pay for every trajectory, the fit takes fewer.
+    fitted = min(teacher.count, left // each)
+    if fitted < FEWEST_TRAJECTORIES:
+        least = teacher.evaluations + model.rows_per_sample * FEWEST_TRAJECTORIES * each
         raise ValueError(
             f"{rounds} rounds on {processors} processors need a budget of at least {least:,} "
             "with this teacher"
         )
-    searched = min(fitted, max(16, SMALL_SAMPLE // math.prod(teacher.shape)))
-    final_cost = rounds * (held_out + processors * (held_out + fitted))
-    trials = min(trials, (left - final_cost) // (searched * rounds * processors))
-    spent = final_cost
+    searched, spent = min(fitted, teacher.searched), fitted * each
+    trials = min(trials, (left - spent) // (searched * rounds * processors))
 
     with tqdm(
         total=trials,
@@ -91,30 +104,28 @@ def fit_plan(
             bar.update()
             return fit_weights(teacher, levels, searched, aim)
 
+        def score(grid: np.ndarray) -> float:
+            # Roots, so that one sample which changes mode does not choose the grid.
+            return float(trial(grid).errors.sqrt().mean())
+
         aims = trials >= aiming.RUNS and rounds > 1
-        levels = search(
-            teacher, rounds, processors, trials - aims * aiming.RUNS, lambda grid: trial(grid).error
-        )
+        levels = search(teacher, rounds, processors, trials - aims * aiming.RUNS, score)
         aim = aiming.best_aim(lambda aim: trial(levels, aim).residuals) if aims else aiming.STRAIGHT
         fit = fit_weights(teacher, levels, fitted, aim)
 
     auto = make_plan(model.schedule, "auto", rounds)
     assert isinstance(auto, TablePlan)
-    ours, baseline = (
-        teacher.errors(torch.arange(teacher.count)[-held_out:], plan=each) for each in (fit.plan, auto)
-    )
-    gain = baseline - ours
-    if gain.mean() > gain.std() / math.sqrt(held_out):
+    ours, baseline = fit.errors, teacher.errors(fitted, plan=auto)
+    if is_clear_gain(ours, baseline):
         plan = fit.plan
         signature = Signature.of(fingerprint(model), traits_of(fit.trail), model.guidance_rescale)
     else:
         plan, signature, ours = auto, None, baseline
-    report = {
-        "error": float(ours.mean()),
-        "auto_error": float(baseline.mean()),
-        "held_out": held_out,
-        "evaluations": teacher.evaluations + spent * model.rows_per_sample,
-    }
+    report = summary(ours, baseline) | {"evaluations": teacher.evaluations + spent * model.rows_per_sample}
+    if match is not None:
+        short = match.run(teacher.model, teacher.noise[:fitted], rounds, teacher.max_rows, teacher.device)
+        report["match_steps"] = match.steps
+        report["scheduler_error"] = float(errors(short.samples, teacher.samples[:fitted]).mean())
     fitted_for = FittedFor.of(model.schedule, teacher.shape, model.guidance, signature)
     plan = replace(plan, fitted_for=fitted_for, report=report)
     if signature is not None:
@@ -122,17 +133,3 @@ def fit_plan(
     if progress:
         tqdm.write(describe(plan))
     return plan
-
-
-def describe(plan: TablePlan) -> str:
-    report = plan.report
-    outcome = (
-        "no fit was clearly better, so this is auto"
-        if report["error"] == report["auto_error"]
-        else f"auto has {report['auto_error']:.3g}"
-    )
-    return (
-        f"{plan.rounds} rounds × {plan.processors}: error {report['error']:.3g} on "
-        f"{report['held_out']:.0f} held-out samples; {outcome} "
-        f"({report['evaluations']:,.0f} model evaluations)."
-    )

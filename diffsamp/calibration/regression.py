@@ -1,14 +1,19 @@
-"""Least squares for one round's weights, band by band, guarded by leave-one-out error."""
+"""Least squares for one round's weights, band by band, guarded by cross-validation."""
 
 import torch
 from torch import Tensor
 
+FOLDS = 12
 REWEIGHTINGS = 2
 TRUST = torch.linspace(0, 1, 6, dtype=torch.float64)  # in a band's own weights over the pooled ones
 
 
-def regress(features: Tensor, targets: Tensor, band: Tensor, jitter: Tensor) -> tuple[Tensor, float]:
-    """Weights (band, target, feature), and the mean RMS error that they leave on a sample left out.
+def folds_of(samples: int) -> Tensor:
+    return torch.arange(samples) % FOLDS
+
+
+def regress(features: Tensor, targets: Tensor, band: Tensor, jitter: Tensor) -> Tensor:
+    """Weights (fit, band, target, feature). The first fit is to all samples; the rest leave out a fold.
 
     Features and targets are shaped (count, sample, coefficient). Each feature is taken to carry
     independent noise of size `jitter`, so that the weights do not lean on its last digits.
@@ -28,19 +33,19 @@ def regress(features: Tensor, targets: Tensor, band: Tensor, jitter: Tensor) -> 
     def squared_error(weights: Tensor) -> Tensor:
         return energy + (weights * (inputs @ weights - 2 * cross)).sum(-2)
 
-    importance = torch.ones(len(gram), dtype=torch.float64)
+    importance, fold = torch.ones(len(gram), dtype=torch.float64), folds_of(len(gram))
     for _ in range(1 + REWEIGHTINGS):
-        weighted = gram * importance[:, None, None, None]
-        total = weighted.sum(0, keepdim=True)
-        folds = torch.cat([total, total - weighted])  # all samples, then all but each
+        sums = torch.zeros_like(gram[:FOLDS]).index_add(0, fold, gram * importance[:, None, None, None])
+        total = sums.sum(0, keepdim=True)
+        folds = torch.cat([total, total - sums])
         own, pooled = _solve(folds, count), _solve(folds.sum(1, keepdim=True), count)
         # A low band has few coefficients to learn from, so it leans on the others.
-        losses = [torch.tensordot(importance, squared_error(pooled[1:].lerp(own[1:], t)), 1) for t in TRUST]
+        losses = [torch.tensordot(importance, squared_error(pooled.lerp(own, t)[1 + fold]), 1) for t in TRUST]
         weights = pooled.lerp(own, TRUST[torch.stack(losses).argmin(0)][:, None])
-        errors = (squared_error(weights[1:]).sum(1).mean(-1) / size).clamp(min=1e-30).sqrt()
+        errors = (squared_error(weights[1 + fold]).sum(1).mean(-1) / size).clamp(min=1e-30).sqrt()
         # Error is a mean of RMS distances, in which the rare sample that changes mode counts for less.
         importance = errors.median() / errors.clamp(min=0.1 * float(errors.median()))
-    return weights[0].mT, float(errors.mean())
+    return weights.mT
 
 
 def _solve(gram: Tensor, count: int) -> Tensor:

@@ -8,7 +8,8 @@ import typer
 
 from diffsamp.bench import accuracy as benchmark
 from diffsamp.bench import accuracy_report as report
-from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, open_model, shows_progress
+from diffsamp.cli import pipelines
+from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, shows_progress
 from diffsamp.evaluation.machine import describe_machine
 from diffsamp.evaluation.sharpness import sharpness, unit_features
 from diffsamp.evaluation.testbed import FINALISTS, SEED, Testbed
@@ -16,7 +17,7 @@ from diffsamp.jobs.ownership import reserved
 from diffsamp.methods import make_plan
 from diffsamp.models.base import Model
 from diffsamp.models.network import Network
-from diffsamp.plans import Plan
+from diffsamp.plans import Plan, TablePlan
 from diffsamp.shipped import shipped_plans
 from diffsamp.support.files import write_text
 from diffsamp.support.pictures import is_image
@@ -29,9 +30,12 @@ Plans = Annotated[list[Path] | None, typer.Option(help="Plan files; by default t
 
 def checked_plans(
     model: Model, paths: list[Path] | None, methods: list[str], steps: list[int]
-) -> dict[str, Plan]:
+) -> dict[str, TablePlan]:
     """The plans, by name. Whatever can be refused is refused before the references are paid for."""
-    plans = {f"plan {path.stem}": Plan.load(path) for path in paths or shipped_plans(model).values()}
+    # A benchmark is there to measure a plan that may not suit.
+    plans = {
+        f"plan {path.stem}": Plan.load(path).unchecked() for path in paths or shipped_plans(model).values()
+    }
     for each in [*plans.values(), *(make_plan(model.schedule, name, n) for name in methods for n in steps)]:
         each.check_fits(model.schedule, model.shape, model.guidance)
     return plans
@@ -57,17 +61,22 @@ def accuracy(
     device: Device = None,
     label: Labels = None,
     guidance: Guidance = None,
+    prompt: pipelines.Prompts = None,
+    prompt_file: pipelines.PromptFile = None,
+    negative_prompt: pipelines.NegativePrompt = None,
+    size: pipelines.Size = None,
 ) -> None:
     """Measure error against rounds and evaluations, beside the peers on the same noise."""
-    target = open_model(model, device, label, guidance)
-    pictured = is_image(target.shape or ())
+    prompts = pipelines.all_prompts(prompt, prompt_file)
+    target = pipelines.open_prompted(model, device, label, guidance, prompts, negative_prompt, size)
+    pictured = is_image(target.shape or ()) and not prompts  # a pipeline's samples are latents
     plans = checked_plans(target, plan, method, steps)
     if blur and not pictured:
         raise ValueError("--blur needs a model of images")
     names = ["accuracy.json", "accuracy.md", "accuracy.png", *["strip.png"] * pictured]
     context.with_resource(reserved((out / name for name in names), "`diffsamp bench accuracy`", overwrite))
 
-    costly = isinstance(target, Network) and target.replayable
+    costly = bool(prompts) or (isinstance(target, Network) and target.replayable)
     testbed = Testbed(target, (64 if costly else 2048) if count is None else count, seed)
     lengths = sorted({*steps, *(each.rounds for each in plans.values() if blur)})
     parallel = [(max(steps), processors)] if processors > 1 else []
@@ -77,6 +86,7 @@ def accuracy(
     results: dict[str, Any] = {
         "model": model,
         "labels": label,
+        "prompts": prompts or None,
         "guidance": target.guidance,
         "seed": seed,
         "machine": describe_machine(testbed.noise.device),

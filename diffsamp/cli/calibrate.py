@@ -1,12 +1,15 @@
 """`diffsamp calibrate`."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from diffsamp import calibration
-from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, open_model, shows_progress
+from diffsamp.calibrating import run_to_match
+from diffsamp.cli import pipelines
+from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, shows_progress
 from diffsamp.jobs.identity import model_identity
 from diffsamp.jobs.ownership import reserved
 from diffsamp.support.errors import check_integer
@@ -30,6 +33,13 @@ def calibrate(
     device: Device = None,
     label: Labels = None,
     guidance: Guidance = None,
+    prompt: pipelines.Prompts = None,
+    prompt_file: pipelines.PromptFile = None,
+    negative_prompt: pipelines.NegativePrompt = None,
+    size: pipelines.Size = None,
+    match_steps: Annotated[
+        int | None, typer.Option(help="With prompts: follow this many steps of the pipeline's own scheduler.")
+    ] = None,
 ) -> None:
     """Fit plans to a model, from noise alone."""
     sizes = [
@@ -45,13 +55,21 @@ def calibrate(
     if single and len(sizes) > 1:
         raise ValueError(f"{len(sizes)} plans were asked for, so --out must be a folder")
     paths = {size: out if single else out / "{}x{}.json".format(*size) for size in sizes}
-    target, progress = open_model(model, device, label, guidance), shows_progress()
+    prompts, progress = pipelines.all_prompts(prompt, prompt_file), shows_progress()
+    if match_steps is not None and not prompts:
+        raise ValueError("--match-steps applies with prompts")
+    target = pipelines.open_prompted(model, device, label, guidance, prompts, negative_prompt, size)
+    match = run_to_match(target, None, match_steps, max(rounds), max(processors))
     maker = "`diffsamp calibrate` for this model, labels and guidance"
     identity = f"{model_identity(target, model)} {label or None} {target.guidance}"
+    if prompts:  # the receipt must not give them away
+        identity += f" {hashlib.sha256(ascii(prompts).encode()).hexdigest()}"
     context.with_resource(reserved(paths.values(), maker, overwrite, identity))
-    teacher = calibration.make_teacher(target, budget, seed=seed, max_rows=max_rows, progress=progress)
-    for size, path in paths.items():
-        plan = calibration.fit_plan(teacher, *size, budget, trials, progress)
+    teacher = calibration.make_teacher(
+        target, budget, rounds=max(rounds), match=match, seed=seed, max_rows=max_rows, progress=progress
+    )
+    for (length, width), path in paths.items():
+        plan = calibration.fit_plan(teacher, length, width, budget, trials, progress)
         plan.save(path)
         if not progress:
             print(calibration.describe(plan))

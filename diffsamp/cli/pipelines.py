@@ -12,10 +12,11 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from diffsamp.cli.options import shows_progress
+from diffsamp.cli.options import open_model, shows_progress
 from diffsamp.engine.precision import PRECISIONS
 from diffsamp.jobs.writers import writer
 from diffsamp.methods import DEFAULT_STEPS
+from diffsamp.models.base import Model
 from diffsamp.models.checkpoints import checkpoint_folder
 from diffsamp.support.devices import default_device
 from diffsamp.support.errors import ModelOutputError, check_choice, check_integer, check_positive
@@ -23,10 +24,45 @@ from diffsamp.support.files import read_config
 from diffsamp.support.seeds import sample_keys
 
 Prompts = Annotated[list[str] | None, typer.Option(help="Run MODEL as a text pipeline. May be repeated.")]
+PromptFile = Annotated[Path | None, typer.Option(help="More prompts, one a line, in UTF-8.")]
 NegativePrompt = Annotated[str | None, typer.Option(help="With --prompt.")]
 Size = Annotated[str | None, typer.Option(metavar="WIDTHxHEIGHT", help="With --prompt, in pixels.")]
 
 LIBRARIES = (None, "diffusers", "transformers", "stable_diffusion", "diffsamp.diffusers")
+
+
+def all_prompts(prompts: list[str] | None, path: Path | None) -> list[str]:
+    if path is None:
+        return prompts or []
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:  # as in UTF-16
+        raise ValueError(f"'{path}' is not UTF-8 text; save it as that")
+    if not text.strip():
+        raise ValueError(f"'{path}' holds no prompts")
+    return [*(prompts or ()), *filter(None, map(str.strip, text.split("\n")))]
+
+
+def open_prompted(
+    name: str,
+    device: str | None,
+    labels: list[str] | None,
+    guidance: float | None,
+    prompts: list[str],
+    negative_prompt: str | None,
+    size: str | None,
+) -> Model:
+    """With prompts, a pipeline's prediction as a model; and else as `open_model`."""
+    options = call_options(prompts, negative_prompt, guidance if prompts else None, size)
+    if not prompts:
+        return open_model(name, device, labels, guidance)
+    if labels:
+        raise ValueError("--label does not apply with --prompt")
+    from diffsamp.diffusers import pipeline_model
+
+    return pipeline_model(open_pipeline(name, device), prompts, **options)
 
 
 def call_options(

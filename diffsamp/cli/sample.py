@@ -68,12 +68,13 @@ def sample(
     label: Labels = None,
     guidance: Guidance = None,
     prompt: pipelines.Prompts = None,
+    prompt_file: pipelines.PromptFile = None,
     negative_prompt: pipelines.NegativePrompt = None,
     size: pipelines.Size = None,
 ) -> None:
     """Draw samples and write them as they finish."""
     check_choice("method", method or "auto", METHODS)
-    width = _processors(processors)
+    width, prompt = _processors(processors), pipelines.all_prompts(prompt, prompt_file)
     options = pipelines.call_options(prompt, negative_prompt, guidance if prompt else None, size)
     if prompt:
         if sweeps is not None or max_rows is not None or label:

@@ -8,8 +8,9 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from diffsamp.diffusers.calls import bound_options, check_call, check_pipeline, 
 from diffsamp.diffusers.scheduler import DiffsampOutput, DiffsampScheduler, refuse_eta
 from diffsamp.models.base import Model
 from diffsamp.models.conditioning import Conditioning
+from diffsamp.models.network import prediction_part
 from diffsamp.support.memo import Memo
 
 # The costly parts of a pipeline's preparation. The first runs once a prompt, the rest once a batch.
@@ -36,6 +38,10 @@ class _Answer(Exception):
 
     def __init__(self, output: Tensor, sample: Tensor):
         self.output, self.sample = output, sample
+
+
+class _Prepared(Exception):
+    """Leaves the pipeline once it has set its scheduler's timesteps."""
 
 
 class _Probe(DiffsampScheduler):
@@ -84,6 +90,7 @@ class PipelineModel(Model):
     """Each row of `conditioning` is the index of one of the pipeline's prompts."""
 
     shape: tuple[int, ...]
+    _clips = True  # as the pipeline's config says
 
     def __init__(self, pipe: Any, options: dict[str, Any]):
         check_pipeline(pipe)
@@ -94,6 +101,9 @@ class PipelineModel(Model):
             options.pop("num_images_per_prompt", None) or options.pop("num_videos_per_prompt", None) or 1
         )
         self._options = {name: value for name, value in options.items() if name not in ABOUT_THE_RUN}
+        self._grid = {
+            name: options[name] for name in ("timesteps", "sigmas") if options.get(name) is not None
+        }
         self._options |= {"num_inference_steps": 2} | (
             {"strength": 1.0} if "strength" in self._accepted else {}
         )
@@ -123,6 +133,29 @@ class PipelineModel(Model):
         self.conditioning = {
             "prompt": torch.arange(self._prompts, device=self.device).repeat_interleave(repeats)
         }
+
+    def unclipped(self) -> Self:
+        model = copy.copy(self)
+        model._clips, model.prediction = False, self._scheduler.model_prediction
+        return model
+
+    def with_timesteps(self, scheduler: Any, steps: int) -> Any:
+        """A copy of a stock scheduler, as the pipeline would set it for that many steps."""
+        scheduler = copy.deepcopy(scheduler)
+        set_timesteps = scheduler.set_timesteps
+
+        @wraps(set_timesteps)
+        def set_and_leave(*arguments: Any, **options: Any) -> None:
+            set_timesteps(*arguments, **options)
+            raise _Prepared
+
+        scheduler.set_timesteps = set_and_leave
+        grid = {name: values for name, values in self._grid.items() if len(values) == steps}
+        with suppress(_Prepared):
+            options = self._options_for((0,)) | grid | {"num_inference_steps": steps}
+            self._copy_of_pipeline((0,), scheduler)(**options, generator=torch.Generator().manual_seed(0))
+        del scheduler.set_timesteps
+        return scheduler
 
     def default_rows(
         self, shape: tuple[int, ...], device: torch.device | None = None, wanted: float = math.inf
@@ -155,15 +188,21 @@ class PipelineModel(Model):
 
         return {"encode_prompt": tree_map(batched, *(self._encoded[index] for index in prompts))}
 
-    def _ask(self, prompts: tuple[int, ...], x: Tensor | None, time: float | None) -> tuple[Any, _Answer]:
-        """Call a shallow copy of the pipeline, and return that copy with its answer."""
-        pipe, probe, options = copy.copy(self.pipe), copy.copy(self._scheduler), self._options_for(prompts)
-        probe.x, probe.time, vars(pipe)["scheduler"] = x, time, probe
+    def _copy_of_pipeline(self, prompts: tuple[int, ...], scheduler: Any) -> Any:
+        """A shallow one, which prepares each batch of prompts once."""
+        pipe, results = copy.copy(self.pipe), self._results(prompts)
+        vars(pipe)["scheduler"] = scheduler
         pipe.set_progress_bar_config(disable=True)
-        results = self._results(prompts)
         for name in PREPARATIONS:
             if hasattr(pipe, name):
                 vars(pipe)[name] = _remembering(getattr(pipe, name), results.setdefault(name, []))
+        return pipe
+
+    def _ask(self, prompts: tuple[int, ...], x: Tensor | None, time: float | None) -> tuple[Any, _Answer]:
+        """Call a copy of the pipeline, and return that copy with its answer."""
+        probe, options = copy.copy(self._scheduler), self._options_for(prompts)
+        probe.x, probe.time = x, time
+        pipe = self._copy_of_pipeline(prompts, probe)
         if x is not None and "latents" in self._accepted and not probe.scales_input:
             options["latents"] = x.to(self._latents_dtype)
         try:
@@ -180,9 +219,9 @@ class PipelineModel(Model):
             rows_at.setdefault(value, []).append(row)
         for value, rows in rows_at.items():  # a pipeline gives its whole batch one time
             answer = self._ask(tuple(prompts[row] for row in rows), x[rows], value)[1]
-            output[rows] = self._scheduler.engine_output(answer.output[: len(rows)], x[rows], time[rows]).to(
-                x.dtype
-            )
+            found = prediction_part(answer.output[: len(rows)], x[rows])
+            found = self._scheduler.engine_output(found, x[rows], time[rows]) if self._clips else found
+            output[rows] = found.to(x.dtype)
         return output
 
 

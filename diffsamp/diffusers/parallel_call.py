@@ -13,6 +13,7 @@ from diffsamp.diffusers.relay import Relay, Request
 from diffsamp.diffusers.scheduler import DiffsampScheduler, generator_keys
 from diffsamp.engine import MOST_PROCESSORS, bind, start_run
 from diffsamp.plans import Plan, Rounds
+from diffsamp.plans.signature import traits_of
 from diffsamp.support.errors import check_integer, check_positive
 
 
@@ -87,7 +88,7 @@ class ParallelPipeline:
                 run.keys = generator_keys(relay.generator, start)
             run.advance(output)
         if plan.signature is not None and (trail := run.trail()):
-            plan.signature.check(trail)
+            plan.signature.check(traits_of(trail))
         self.rounds, self.evaluations = run.rounds, run.evaluations
         samples = scheduler.result(run.samples) if plan is whole else run.samples
         return samples * timeline.latent_scale(timeline.first + plan.rounds)

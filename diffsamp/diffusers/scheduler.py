@@ -309,13 +309,13 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         )
 
     @property
-    def _model_prediction(self) -> str:
+    def model_prediction(self) -> str:
         return "epsilon" if self.schedule.kind == "edm" else self._prediction
 
     @property
     def prediction(self) -> str:
         """What `engine_output` returns."""
-        return "sample" if self.limits_every_step else self._model_prediction
+        return "sample" if self.limits_every_step else self.model_prediction
 
     def _limited(self, denoised: Tensor) -> Tensor:
         config = self.config
@@ -380,7 +380,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         plan = self.plan_for(sample, timestep)
         keys = generator_keys(generator, sample) if plan.noisy else None
         self._stepping = Stepping(
-            timeline, plan, self._model_prediction, self.limits_every_step, sample, timestep, keys
+            timeline, plan, self.model_prediction, self.limits_every_step, sample, timestep, keys
         )
         return self._stepping
 

@@ -9,6 +9,7 @@ from diffsamp.diffusers.timeline import Timeline, Timestep
 from diffsamp.engine import Stepper, bind
 from diffsamp.models.network import prediction_part
 from diffsamp.plans import Plan
+from diffsamp.plans.signature import traits_of
 from diffsamp.schedules.predictions import conversions
 from diffsamp.support.memo import is_tracing
 
@@ -87,7 +88,7 @@ class Stepping:
         run.replace_inputs(x)
         run.advance(output)
         if run.done and run.plan.signature is not None and not is_tracing():
-            run.plan.signature.check(run.trail())
+            run.plan.signature.check(traits_of(run.trail()))
         state = finish(run.samples) if run.done else run.samples
         state = state if next_scale == 1 else state * next_scale
         outputs = state.to(sample.dtype), denoised.to(sample.dtype)

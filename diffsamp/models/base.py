@@ -116,6 +116,10 @@ class Model(ABC):
         model.units = None
         return model
 
+    def unclipped(self) -> Self:
+        """This model with its network's outputs as they are."""
+        return self
+
     def default_rows(
         self, shape: tuple[int, ...], device: torch.device | None = None, wanted: float = math.inf
     ) -> int:

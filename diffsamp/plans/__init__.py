@@ -108,6 +108,11 @@ class Plan(ABC):
         return self
 
     @property
+    def matches_a_run(self) -> bool:
+        """Whether it follows a scheduler's run, and not the converged solution."""
+        return "match_steps" in getattr(self, "report", ())
+
+    @property
     def evaluations(self) -> int:
         return self.rounds * self.processors
 

@@ -67,9 +67,8 @@ class Signature:
         shift = shift if limit.moves else shift[: len(shift) // 2 + 1]
         return float(shift.abs().max()) <= limit.systematic + limit.chance / math.sqrt(len(traits))
 
-    def check(self, trail: Sequence[Tensor]) -> None:
-        """Judge a finished run whose model is out of reach."""
-        traits = traits_of(trail)
+    def check(self, traits: Tensor) -> None:
+        """Judge a finished run for which no trial can be held."""
         advice = (
             "the model, its conditioning or its guidance may have changed. diffsamp.check_plan measures the "
             "plan for this use, and plan.unchecked() runs it as it is"

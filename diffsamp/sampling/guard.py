@@ -51,6 +51,10 @@ class Guard:
         """Refuse the plan if it does not suit a batch. `traits` are that batch's own, where it has run."""
         if traits is not None and self._is_familiar(traits):
             return
+        if self.plan.matches_a_run:  # a trial would compare it with the converged solution
+            if self.plan.signature is not None and traits is not None:
+                self.plan.signature.check(traits)
+            return
         # Sweeps leave no traits, and looking for them would cost the rounds that sweeps save.
         if traits is None and self.known and not tree_leaves(conditioning):
             return

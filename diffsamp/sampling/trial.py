@@ -23,8 +23,8 @@ FIRST = 2**49  # far from the indices that `sample` and calibration reach
 
 
 class Verdict(NamedTuple):
-    error: float
-    auto_error: float
+    errors: Tensor
+    auto_errors: Tensor
     traits: Tensor
 
 
@@ -68,11 +68,11 @@ class Trial:
             clear = bool(excess.mean().abs() > 3 * excess.std() / math.sqrt(len(excess)))
             if clear and batch + 1 >= least_batches:
                 break
-        verdict = Verdict(float(ours.mean()), float(auto.mean()), torch.cat(traits))
-        if not verdict.error <= (WORST_RATIO if clear else UNSURE_RATIO) * verdict.auto_error:
+        error, auto_error = float(ours.mean()), float(auto.mean())
+        if not error <= (WORST_RATIO if clear else UNSURE_RATIO) * auto_error:
             raise UnsuitedPlanError(
                 f"the plan does not suit this model and conditioning: its error on {len(ours)} samples is "
-                f"{verdict.error:.3g}, where auto has {verdict.auto_error:.3g}. Calibrate for this use, or "
+                f"{error:.3g}, where auto has {auto_error:.3g}. Calibrate for this use, or "
                 f"take auto's {rounds} steps"
             )
-        return verdict
+        return Verdict(ours, auto, torch.cat(traits))

@@ -38,6 +38,19 @@ def to_denoised(prediction: str, x: Tensor, output: Tensor, sigma: Tensor, alpha
     return from_input * x + from_output * output
 
 
+def convert(prediction: str, wanted: str, x: Tensor, output: Tensor, sigma: Tensor, alpha: Tensor) -> Tensor:
+    """`output`, as a model of the `wanted` prediction would give it."""
+    if prediction == wanted:
+        return output
+    data, noise = (a * x + b * output for a, b in conversions(prediction, sigma, alpha))
+    return {
+        "sample": data,
+        "epsilon": noise,
+        "v": (noise - sigma * data) * (1 + sigma**2).rsqrt(),
+        "flow": noise - data,
+    }[wanted]
+
+
 def check_prediction(prediction: str, schedule: NoiseSchedule) -> None:
     check_choice("prediction", prediction, PREDICTIONS)
     if prediction in ("epsilon", "score") and schedule.sigma_max >= PURE_NOISE:

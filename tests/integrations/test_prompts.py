@@ -83,3 +83,32 @@ def test_the_command_loads_no_code_and_no_pickle(folder, tmp_path, capsys, chang
 def test_bad_options_are_named(capsys, words):
     assert main(["sample", *words]) == 1
     assert words[-2] in capsys.readouterr().err
+
+
+def test_a_pipeline_is_calibrated_from_a_file_of_prompts(folder, tmp_path, capsys):
+    prompts, plan = tmp_path / "prompts.txt", tmp_path / "plan.json"
+    prompts.write_text("a cat \n\ndog", "utf-8-sig", newline="\r\n")
+    words = [
+        "calibrate",
+        str(folder),
+        "--rounds",
+        "3",
+        "--match-steps",
+        "6",
+        "--budget",
+        "600",
+        "--trials",
+        "1",
+    ]
+    assert main([*words, "--prompt-file", str(prompts), "--out", str(plan)]) == 0
+    assert "the scheduler at 3 steps" in capsys.readouterr().out
+    pipe = open_pipeline(str(folder), "cpu")
+    expected = ds.calibrate(pipe, 3, prompts=PROMPTS, match_steps=6, budget=600, trials=1, progress=False)
+    assert ds.Plan.load(plan).report == pytest.approx(expected.report)
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b" \n", "no prompts"), ("é".encode("utf-16"), "not UTF-8")])
+def test_an_unusable_file_of_prompts_is_named(folder, tmp_path, capsys, content, cause):
+    (tmp_path / "mine.txt").write_bytes(content)
+    assert command(folder, tmp_path / "a.npy", "--prompt-file", str(tmp_path / "mine.txt")) == 1
+    assert cause in capsys.readouterr().err

@@ -12,6 +12,7 @@ import diffsamp as ds
 from diffsamp.engine import Stepper, bind
 from diffsamp.evaluation.metrics import errors
 from diffsamp.models import targets
+from diffsamp.plans.signature import traits_of
 from helpers import SCHEDULES
 
 BETAS = SCHEDULES["betas"]
@@ -87,7 +88,7 @@ def without_the_model(model, plan, count):
     for trail in zip(*(part.split(count) for part in run.trail()), strict=True):
         with warnings.catch_warnings(record=True, action="always") as warned:
             try:
-                plan.signature.check(trail)
+                plan.signature.check(traits_of(trail))
                 outcomes.append((False, bool(warned)))
             except ds.UnsuitedPlanError:
                 outcomes.append((True, True))

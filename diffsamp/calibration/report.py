@@ -1,0 +1,45 @@
+"""What calibration measured, and whether that is a clear gain."""
+
+import math
+
+from torch import Tensor
+
+from diffsamp.plans import TablePlan
+
+# Errors are heavy-tailed, so a few samples mostly understate their mean, and 2 would cover too seldom.
+STANDARD_ERRORS = 2.5
+
+
+def is_clear_gain(ours: Tensor, baseline: Tensor) -> bool:
+    gain = baseline - ours
+    return bool(gain.mean() > gain.std() / math.sqrt(len(gain)))
+
+
+def summary(ours: Tensor, auto: Tensor) -> dict[str, float]:
+    """From each sample's error."""
+    error = float(ours.mean())
+    factor = math.exp(STANDARD_ERRORS * float(ours.std()) / math.sqrt(len(ours)) / (error or 1))
+    return {
+        "error": error,
+        "error_low": error / factor,
+        "error_high": error * factor,
+        "auto_error": float(auto.mean()),
+        "held_out": len(ours),
+    }
+
+
+def describe(plan: TablePlan) -> str:
+    report = plan.report
+    outcome = (
+        "no fit was clearly better, so this is auto"
+        if report["error"] == report["auto_error"]
+        else f"auto has {report['auto_error']:.3g}"
+    )
+    if "match_steps" in report:
+        outcome += f", and the scheduler at {plan.rounds} steps {report['scheduler_error']:.3g}"
+    return (
+        f"{plan.rounds} rounds × {plan.processors}: error {report['error']:.3g} "
+        f"({report['error_low']:.3g} to {report['error_high']:.3g}), "
+        f"cross-validated on {report['held_out']:.0f} samples; {outcome} "
+        f"({report['evaluations']:,.0f} model evaluations)."
+    )
