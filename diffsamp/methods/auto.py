@@ -28,7 +28,7 @@ NOISE_CEILING, OTHER_CEILING = 400, 10
 # Long runs are limited by what happens at the ends, so they thin out less there: by these powers of their
 # length. At the top, a predicted noise needs the most nodes.
 HIGH_EVENING, LOW_EVENING = {"vp": 1, "edm": 0, "flow": 0.7}, 0.3
-EVEN_BELOW, WAY_DOWN, SPARES_A_CALL = 21, 3, 16  # a level, a multiple of it, and a number of steps
+EVEN_BELOW, MOST_EVEN_STEPS = 21, 15  # for a clipped model on a steep schedule: a level, and a length of run
 
 
 def auto_grid(schedule: NoiseSchedule, steps: int) -> np.ndarray:
@@ -38,7 +38,12 @@ def auto_grid(schedule: NoiseSchedule, steps: int) -> np.ndarray:
     """
     if steps > LONGEST_FIT:
         return named_grid("log", schedule, steps)
-    if isinstance(schedule, DiscreteSchedule) and schedule.steep and schedule.clips:
+    if (
+        isinstance(schedule, DiscreteSchedule)
+        and schedule.steep
+        and schedule.clips
+        and steps <= MOST_EVEN_STEPS
+    ):
         return _clipped_grid(schedule, steps)
     constants, top = constants_for(schedule, steps), finite_top(schedule, schedule.sigma_max)
     scale, detail = schedule.data_scale, schedule.data_scale * schedule.fineness
@@ -60,13 +65,11 @@ def auto_grid(schedule: NoiseSchedule, steps: int) -> np.ndarray:
 
 
 def _clipped_grid(schedule: DiscreteSchedule, steps: int) -> np.ndarray:
-    """Even in time, which keeps a policy's actions valid, after a quick descent from nearly zero SNR."""
+    """Even in time, which keeps a policy's actions valid, after one step down from nearly zero SNR."""
     if schedule.sigma_max < schedule.sigmas[-1]:
         return usual_grid("time", schedule, steps)
-    top = min(EVEN_BELOW, schedule.sigmas[-2])
-    descent = [schedule.sigma_max, *[WAY_DOWN * top] * (steps >= SPARES_A_CALL)]
-    even = schedule.uniform_in_time(steps - len(descent), top).numpy()
-    return snapped(np.concatenate([descent, even, [0]]), schedule, spread=True)
+    even = schedule.uniform_in_time(steps - 1, min(EVEN_BELOW, schedule.sigmas[-2])).numpy()
+    return snapped(np.array([schedule.sigma_max, *even, 0]), schedule, spread=True)
 
 
 def auto(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
