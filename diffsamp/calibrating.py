@@ -1,21 +1,26 @@
 """`calibrate` and `check_plan`, for a model or a pipeline."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from diffsamp.calibration import BUDGET, MOST_PROCESSORS, MOST_ROUNDS, TRIALS, Teacher, fit_plan, make_teacher
+from diffsamp.calibration import (
+    BUDGET,
+    MOST_PROCESSORS,
+    MOST_ROUNDS,
+    TRIALS,
+    Teacher,
+    fit_plan,
+    make_teacher,
+    tied_to,
+)
 from diffsamp.calibration.matching import Match, with_timesteps
 from diffsamp.calibration.report import summary
 from diffsamp.engine.driver import Driver
 from diffsamp.loading import as_model
 from diffsamp.models.base import Model
-from diffsamp.models.fingerprint import fingerprint
-from diffsamp.plans import FittedFor, TablePlan
-from diffsamp.plans.signature import Signature
-from diffsamp.sampling.guard import Guard
+from diffsamp.plans import TablePlan
 from diffsamp.sampling.trial import Trial
 from diffsamp.support.devices import default_device
 from diffsamp.support.errors import check_integer
@@ -110,11 +115,4 @@ def check_plan(
     errors, auto_errors, traits = Trial(
         Driver(model, rows, graph=False), plan, model.conditioning, like
     ).passed(SIGNED_BATCHES)
-    signature = Signature.of(fingerprint(model), traits, model.guidance_rescale)
-    plan = replace(
-        plan,
-        fitted_for=FittedFor.of(model.schedule, shape, model.guidance, signature),
-        report={**plan.report, **summary(errors, auto_errors)},
-    )
-    Guard(model, plan).admit(signature)
-    return plan
+    return tied_to(model, plan, shape, traits, {**plan.report, **summary(errors, auto_errors)})

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from diffsamp.k_diffusion import plain_schedule, sample_diffsamp
-from diffsamp.methods import METHODS, MOST_DISTILLED_STEPS, make_plan
+from diffsamp.methods import METHODS, drop_in_method, make_plan
 from diffsamp.methods.grids import restarted
 from diffsamp.plans import Plan
 from diffsamp.schedules import DiscreteSchedule, NoiseSchedule
@@ -86,7 +86,7 @@ def sample(
         )
 
     schedule = trained if trained.kind == "flow" else None
-    is_euler = options.get("method") is None and len(sigmas) - 1 <= MOST_DISTILLED_STEPS
+    is_euler = options.get("method") is None and drop_in_method(len(sigmas) - 1) == "ddim"
     if plan is None and isinstance(trained, DiscreteSchedule) and not is_euler:
         schedule = _rounding_schedule(trained, sigmas)
     return sample_diffsamp(
@@ -113,10 +113,8 @@ class DiffsampSampler:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        methods = [
-            DEFAULT,
-            *(method for method in METHODS if method != "paper"),
-        ]  # it cannot follow given sigmas
+        # `paper` cannot follow given sigmas.
+        methods = [DEFAULT, *(method for method in METHODS if method != "paper")]
         return {"required": {"method": (methods,), "segments": ("INT", {"default": 1, "min": 1, "max": 100})}}
 
     def build(self, method: str = DEFAULT, segments: int = 1) -> tuple[Any]:

@@ -10,7 +10,7 @@ from tqdm.auto import trange
 
 from diffsamp.engine import Stepper, bind
 from diffsamp.engine.run import check_state
-from diffsamp.methods import MOST_DISTILLED_STEPS, make_plan
+from diffsamp.methods import drop_in_method, make_plan
 from diffsamp.plans import Plan
 from diffsamp.plans.signature import traits_of
 from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
@@ -60,7 +60,7 @@ def sample_diffsamp(
     seed = (extra_args or {}).get("seed") if seed is None else seed
     if plan is None:
         options: dict[str, Any] = {} if segments is None else {"segments": segments}
-        method = method or ("ddim" if len(levels) - 1 <= MOST_DISTILLED_STEPS else "auto")
+        method = method or drop_in_method(len(levels) - 1)
         plan = make_plan(schedule, method, sigmas=levels, schedule_seed=seed or 0, **options)
     elif method is not None or segments is not None:
         raise ValueError("the plan already sets the method")

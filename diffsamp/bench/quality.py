@@ -1,10 +1,9 @@
 """Each sampler's distance from the distribution of the converged samples."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from diffsamp.evaluation.distances import interval, measure_for
@@ -21,16 +20,18 @@ def distances(testbed: Testbed, entries: Sequence[Entry]) -> list[dict[str, Any]
         compute = partial(measure.describe, samples.to(testbed.noise.device))
         return testbed.cache.get(f"{measure.name} {testbed.seed}", testbed.model, samples.cpu(), compute)
 
-    def distance(entry: Entry) -> float:
-        return (
-            measure.distance(described(entry.samples), wanted) if entry.errors.isfinite().all() else torch.inf
-        )
+    @cache
+    def nearest(rounds: int) -> tuple[Entry, Tensor]:
+        """The peer, and its resampled distance."""
+        rivals = [peer for peer in peers if peer.rounds == rounds]
+        found = [(peer, described(peer.samples)) for peer in rivals if peer.errors.isfinite().all()]
+        peer, rows = min(found, key=lambda pair: measure.distance(pair[1], wanted))
+        return peer, measure.resampled(rows, wanted)
 
     wanted, records = described(testbed.reference), []
     peers = [entry for entry in entries if entry.peer and len(entry.samples) == len(wanted)]
     for entry in (entry for entry in entries if not entry.peer):
-        peer = min((peer for peer in peers if peer.rounds == entry.rounds), key=distance)
-        ours, theirs = (measure.resampled(described(each.samples), wanted) for each in (entry, peer))
+        ours, (peer, theirs) = measure.resampled(described(entry.samples), wanted), nearest(entry.rounds)
         records.append(
             {
                 "name": entry.name,

@@ -1,11 +1,12 @@
 """Fit a plan to one model, from noise alone and without gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffsamp.calibration import aim as aiming
@@ -24,7 +25,7 @@ from diffsamp.plans.signature import Signature, traits_of
 from diffsamp.sampling.guard import Guard
 from diffsamp.support.errors import check_integer
 
-__all__ = ["Teacher", "describe", "fit_plan", "make_teacher"]
+__all__ = ["Teacher", "describe", "fit_plan", "make_teacher", "tied_to"]
 
 BUDGET = 30_000
 TRIALS = 40
@@ -69,6 +70,18 @@ def make_teacher(
         max_rows=max_rows,
         progress=progress,
     )
+
+
+def tied_to(
+    model: Model, plan: TablePlan, shape: tuple[int, ...], traits: Tensor | None, report: Mapping[str, float]
+) -> TablePlan:
+    """`plan`, as measured on `model`. With the `traits` of those runs, it gets their signature."""
+    signature = None if traits is None else Signature.of(fingerprint(model), traits, model.guidance_rescale)
+    fitted_for = FittedFor.of(model.schedule, shape, model.guidance, signature)
+    plan = replace(plan, fitted_for=fitted_for, report=report)
+    if signature is not None:
+        Guard(model, plan).admit(signature)
+    return plan
 
 
 @torch.no_grad()
@@ -117,19 +130,15 @@ def fit_plan(
     assert isinstance(auto, TablePlan)
     ours, baseline = fit.errors, teacher.errors(fitted, plan=auto)
     if is_clear_gain(ours, baseline):
-        plan = fit.plan
-        signature = Signature.of(fingerprint(model), traits_of(fit.trail), model.guidance_rescale)
+        plan, traits = fit.plan, traits_of(fit.trail)
     else:
-        plan, signature, ours = auto, None, baseline
+        plan, traits, ours = auto, None, baseline
     report = summary(ours, baseline) | {"evaluations": teacher.evaluations + spent * model.rows_per_sample}
     if match is not None:
         short = match.run(teacher.model, teacher.noise[:fitted], rounds, teacher.max_rows, teacher.device)
         report["match_steps"] = match.steps
         report["scheduler_error"] = float(errors(short.samples, teacher.samples[:fitted]).mean())
-    fitted_for = FittedFor.of(model.schedule, teacher.shape, model.guidance, signature)
-    plan = replace(plan, fitted_for=fitted_for, report=report)
-    if signature is not None:
-        Guard(model, plan).admit(signature)
+    plan = tied_to(model, plan, teacher.shape, traits, report)
     if progress:
         tqdm.write(describe(plan))
     return plan

@@ -51,10 +51,13 @@ class Match:
         self._prediction = prediction_from_config(scheduler.config.get("prediction_type"), theirs)
         self._refuse_fresh_noise()
 
-    def _fresh(self, steps: int) -> Any:
+    def _prepared(self, steps: int) -> Any:
         if steps not in self._ready:
             self._ready[steps] = self._prepare(self._scheduler, steps)
-        return copy.deepcopy(self._ready[steps])
+        return self._ready[steps]
+
+    def _fresh(self, steps: int) -> Any:
+        return copy.deepcopy(self._prepared(steps))
 
     def _refuse_fresh_noise(self) -> None:
         def first_step() -> Tensor:
@@ -71,7 +74,7 @@ class Match:
                 )
 
     def calls(self, steps: int) -> int:
-        return len(self._fresh(steps).timesteps)
+        return len(self._prepared(steps).timesteps)
 
     def run(
         self, model: Model, noise: Tensor, steps: int, max_rows: int, device: torch.device

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from diffsamp.plans import TablePlan
 
-# Errors are heavy-tailed, so a few samples mostly understate their mean, and 2 would cover too seldom.
+# Errors are heavy-tailed, so a few samples mostly understate their mean. So this is more than 2.
 STANDARD_ERRORS = 2.5
 
 

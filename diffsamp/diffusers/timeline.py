@@ -15,7 +15,7 @@ from torch import Tensor
 
 from diffsamp.diffusers import stock
 from diffsamp.diffusers.stock_grid import Grid, Request, stock_grid
-from diffsamp.methods import MOST_DISTILLED_STEPS, RANDOM_METHODS, make_plan
+from diffsamp.methods import RANDOM_METHODS, drop_in_method, make_plan
 from diffsamp.methods.grids import restarted, snapped
 from diffsamp.methods.randomized import SegmentedPlan
 from diffsamp.plans import Plan
@@ -118,7 +118,7 @@ class Timeline:
     def _method_plan(self, levels: np.ndarray | None) -> Plan:
         config = self.config
         options = {} if config.segments is None else {"segments": config.segments}
-        method = config.method or ("ddim" if self.steps <= MOST_DISTILLED_STEPS else "auto")
+        method = config.method or drop_in_method(self.steps)
         steps = self.steps if levels is None else None
         return make_plan(self.schedule, method, steps, sigmas=levels, schedule_seed=config.seed, **options)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from diffsamp.evaluation.features import enough_side, features
+from diffsamp.evaluation.metrics import resamples
 from diffsamp.support.pictures import is_image
 from diffsamp.support.seeds import randn
 
@@ -45,8 +46,7 @@ class Measure(NamedTuple):
 
     def resampled(self, rows: Tensor, wanted: Tensor) -> Tensor:
         """The distance, and then the same on bootstrap draws. Rows are paired, and draws always the same."""
-        draws = torch.randint(len(rows), (RESAMPLES, len(rows)), generator=torch.Generator().manual_seed(0))
-        found = [self.distance(rows[draw], wanted[draw]) for draw in (torch.arange(len(rows)), *draws)]
+        found = [self.distance(rows[draw], wanted[draw]) for draw in resamples(len(rows), RESAMPLES)]
         return torch.tensor(found).clamp(min=1e-30)  # so that ratios are defined
 
 

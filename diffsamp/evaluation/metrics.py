@@ -11,13 +11,18 @@ def errors(samples: Tensor, reference: Tensor) -> Tensor:
     return (samples - reference).reshape(len(samples), -1).square().mean(1).sqrt()
 
 
+def resamples(count: int, draws: int) -> Tensor:
+    """Rows of indices: all the samples, and then bootstrap draws, which are always the same."""
+    drawn = torch.randint(count, (draws, count), generator=torch.Generator().manual_seed(0))
+    return torch.cat([torch.arange(count)[None], drawn])
+
+
 def mean_interval(values: Tensor, over: Tensor | None = None, least: float = 0) -> tuple[float, float, float]:
     """The mean, or its ratio to that of the paired values `over`, with a 95% bootstrap interval.
 
     In a ratio, means under `least` count as equal.
     """
-    draws = torch.randint(len(values), (1000, len(values)), generator=torch.Generator().manual_seed(0))
-    draws = torch.cat([torch.arange(len(values))[None], draws])
+    draws = resamples(len(values), 1000)
     means = values.cpu().double()[draws].mean(1)
     if over is not None:
         means = means.clamp(min=least) / over.cpu().double()[draws].mean(1).clamp(min=least)

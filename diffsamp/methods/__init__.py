@@ -51,6 +51,11 @@ class MethodOptions(TypedDict, total=False):
     c1: float
 
 
+def drop_in_method(steps: int) -> str:
+    """The default in another program's loop, where the model may be distilled."""
+    return "ddim" if steps <= MOST_DISTILLED_STEPS else "auto"
+
+
 def make_plan(
     schedule: NoiseSchedule,
     method: str = "auto",
@@ -99,13 +104,12 @@ def _grid_plan(
 ) -> TablePlan:
     build, default_grid = GRID_METHODS[method]
     chosen = given is None and grid is None
-    if given is None:
-        given = (
-            default_grid(schedule.for_steps(steps), steps)
-            if grid is None
-            else named_grid(grid, schedule, steps)
-        )
-    sigmas = given
+    if given is not None:
+        sigmas = given
+    elif grid is not None:
+        sigmas = named_grid(grid, schedule, steps)
+    else:
+        sigmas = default_grid(schedule.for_steps(steps), steps)
     # Before a leap, a predicted noise says nothing of the data. Models that reach pure noise predict more.
     blind = schedule.sigma_max < PURE_NOISE and starts_with_a_leap(sigmas)
     # The references follow their papers on any grid that the caller sets.

@@ -63,17 +63,19 @@ class NoiseSchedule(ABC):
         """What unit noise is multiplied by to make the model's first input."""
         return torch.ones_like(sigma)
 
+    def _with(self, **changes: Any) -> Self:
+        """A changed copy, which must not share the plans that were made for this one."""
+        schedule = copy.copy(self)
+        vars(schedule).update(changes, kept=Memo(32))
+        return schedule
+
     def rounded(self, rounding: Callable[[Tensor], Tensor] = torch.round) -> Self:
         """This schedule for a model that only sees `rounding(time)`, such as whole timesteps."""
-        schedule = copy.copy(self)
-        schedule.rounding, schedule.kept = rounding, Memo(32)
-        return schedule
+        return self._with(rounding=rounding)
 
     def clipped(self) -> Self:
         """This schedule for a model whose estimates are kept in the data's range."""
-        schedule = copy.copy(self)
-        schedule.clips, schedule.kept = True, Memo(32)
-        return schedule
+        return self._with(clips=True)
 
     def for_steps(self, steps: int) -> Self:
         """The part of this schedule that a run of `steps` calls should use, unless it is told otherwise."""
@@ -192,12 +194,12 @@ class DiscreteSchedule(NoiseSchedule):
         """
         count = len(self.sigmas)
         whole = self.rounding is None and (steps <= MOST_WHOLE_STEPS or count < 1000)
-        schedule = self.rounded() if whole else copy.copy(self)
+        schedule = self.rounded() if whole else self
         if self.sigma_max < PURE_NOISE and not (self.clips and steps > MOST_SHORT_STEPS):
             stock_top = self.sigmas[int(count * (1 - 1 / max(steps, 1.6)))]  # of diffusers' default spacing
             highest = min(stock_top, self.sigmas[-2]) if self.steep else stock_top * steps**1.6
             top = self.sigmas[max(1, np.searchsorted(self.sigmas, highest, "right") - 1)]
-            schedule.sigma_max, schedule.kept = float(top), Memo(32)
+            return schedule._with(sigma_max=float(top))
         return schedule
 
     def seen_time(self, sigma: Tensor) -> Tensor:

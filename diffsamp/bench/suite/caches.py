@@ -18,10 +18,8 @@ from diffsamp.sampling import sample
 from diffsamp.support.seeds import randn
 
 STEPS = (7, 10, 14, 20, 28, 40, 56, 80)
-SOLVERS = {
-    "Euler": 1,
-    "iPNDM-2": 2,
-}  # pipelines use Euler's method; the other gives the caches a better chance
+# Pipelines use Euler's method; the other gives the caches a better chance.
+SOLVERS = {"Euler": 1, "iPNDM-2": 2}
 LEAST_SAVING = 0.1  # a setting that skips less is the plain solver, which is a peer already
 CALIBRATION_SEED, CALIBRATION_COUNT = 7, 10
 
