@@ -22,8 +22,11 @@ from diffsamp.support.memo import Memo
 
 SEED = 1
 MOST_OVER_PEER, MOST_OVER_START, MOST_OVER_DDIM = 1.2, 1.1, 1.5
-# Over the best peer. Constants that were tuned on exact targets alone reach these.
-CSDI_LIMITS, TRANSFORMER_LIMIT = (0.48, 0.56, 0.71), 0.84
+TRANSFORMER_LIMITS = (
+    0.84,
+    0.55,
+    0.62,
+)  # over the best peer; constants tuned on exact targets alone reach these
 LONG_RUN = 40
 ROUGHNESS = 0.03
 
@@ -38,6 +41,8 @@ class Case:
     unit: float = 1.0
     sigmas: np.ndarray | None = None
     refresh: int = 1  # iterations between measurements of its slopes
+    rows: Tensor | None = None  # the samples that it runs, if not all
+    shares: Tensor | float = 1.0  # which make their mean an estimate of the mean of all
 
     def residuals(self, tuning: Tuning) -> Tensor:
         """A row for each sample, whose length is its error in `unit`s."""
@@ -46,8 +51,10 @@ class Case:
         schedule.kept = Memo()
         with patch.dict(TUNINGS, {family(schedule): tuning}):
             plan = ds.make_plan(schedule, steps=self.steps, sigmas=self.sigmas)
-        gaps = ds.sample(testbed.model, noise=testbed.noise, plan=plan).samples - testbed.reference
-        return gaps.flatten(1).cpu().double() / (gaps[0].numel() ** 0.5 * self.unit)
+        rows = torch.arange(len(testbed.noise)) if self.rows is None else self.rows
+        samples = ds.sample(testbed.model.for_rows(rows), noise=testbed.noise[rows], plan=plan).samples
+        gaps = (samples - testbed.reference[rows]).flatten(1).cpu().double()
+        return self.shares * gaps / (gaps.shape[1] ** 0.5 * self.unit)
 
     def loss(self, error: Tensor) -> Tensor:
         error = (error**4 + (self.testbed.negligible / self.unit) ** 4 / 2) ** 0.25
@@ -58,6 +65,17 @@ class Case:
         """Measured in its error under today's constants."""
         error = self.residuals(TUNINGS[family(self.testbed.model.schedule)]).norm(dim=1).mean()
         return replace(self, unit=max(float(error), self.testbed.negligible))
+
+    def thinned(self, count: int) -> "Case":
+        """On about `count` samples, drawn by how hard they are: a few rare ones make most of the mean."""
+        testbed = self.testbed
+        hardness = testbed.ours("auto", steps=self.steps).errors + testbed.peers(self.steps)[0].errors
+        hardness, order = hardness.double().sort(descending=True)
+        chance = hardness / hardness.sum()
+        for _ in range(20):
+            chance = (chance * count / chance.sum()).clamp(max=1)
+        drawn = (chance.cumsum(0) + 0.5).floor().diff(prepend=chance.new_zeros(1)) > 0
+        return replace(self, rows=order[drawn], shares=drawn.double().mean() / chance[drawn, None])
 
 
 def against_peers(name: str, testbed: Testbed, weight: float, refresh: int = 1) -> Iterator[Case]:
@@ -114,11 +132,8 @@ Bed = Callable[[str, int, int], Testbed]  # (name, samples, samples on which pee
 def diffusion(bed: Bed) -> Iterator[Case]:
     """hsc_LogNet32 is left out, to show how the result carries over."""
     for name in "ZTF_ScoreNet32", "hsc_ScoreNet32":
-        yield from against_peers(name, bed(name, 32, 8), 0.1)
-    for case, limit in zip(
-        against_peers("csdi", bed("csdi", 2, 2), 0.05, refresh=2), CSDI_LIMITS, strict=True
-    ):
-        yield replace(case, limit=limit)
+        yield from (case.thinned(32) for case in against_peers(name, bed(name, 256, 16), 0.1))
+    yield from (case.thinned(5) for case in against_peers("csdi", bed("csdi", 24, 2), 0.1, refresh=2))
     yield from against_peers("policy", bed("policy", 512, 512), 0.01, refresh=2)
     cifar = bed("cifar10", 4, 4)  # its peers would cost more than the search
     for steps in CALLS:
@@ -135,13 +150,14 @@ def diffusion(bed: Bed) -> Iterator[Case]:
 
 def flow(bed: Bed) -> Iterator[Case]:
     transformer, plane, latent = (
-        bed("transformer", 40, 10),
+        bed("transformer", 100, 10),
         bed("flow", 1024, 1024),
         bed("latent-flow", 256, 256),
     )
     guided = Testbed(targets.latent(ds.NoiseSchedule.flow(3), guidance=4.0), 256, SEED)
-    for case in against_peers("transformer", transformer, 0.15, refresh=4):
-        yield replace(case, limit=TRANSFORMER_LIMIT)
+    cases = against_peers("transformer", transformer, 0.15, refresh=2)
+    for case, limit in zip(cases, TRANSFORMER_LIMITS, strict=True):
+        yield replace(case.thinned(24), limit=limit)
     yield from gaussian_flows()
     yield from against_peers("reflow", bed("reflow", 512, 512), 0)
     for name, testbed, weight in (

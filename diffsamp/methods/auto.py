@@ -52,11 +52,15 @@ def auto_grid(schedule: NoiseSchedule, steps: int) -> np.ndarray:
         bottom = 0.0 if schedule.steep else min(bottom, schedule.sigmas[(len(schedule.sigmas) - 1) // steps])
     bottom = min(max(bottom, schedule.sigma_min), top / 2 if bottom else top)
     evenness = min(1, MOST_TUNED / steps)
+    reach = min(1, constants_for(schedule, min(steps, MOST_TUNED)).bottom * detail / schedule.sigma_min)
+    high_power = (
+        constants.high_power * evenness ** HIGH_EVENING[schedule.kind] * reach**constants.spare_evening
+    )
     levels = warped_levels(
         np.linspace(0, 1, steps),
         top,
         bottom,
-        (constants.high_knee * scale, constants.high_power * evenness ** HIGH_EVENING[schedule.kind]),
+        (constants.high_knee * scale, high_power),
         (constants.low_knee * detail, constants.low_power * evenness**LOW_EVENING),
         lambda sigma: 1 + constants.end_crowding * (schedule.sigma_min / sigma) ** constants.end_power,
     )
@@ -88,25 +92,29 @@ def auto(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
         return unipc(sigmas, schedule, order=3)
     levels = sigmas / schedule.data_scale
     lowest = min(schedule.sigma_min / schedule.data_scale, levels[-2])
-    ceiling = NOISE_CEILING if schedule.kind == "vp" and schedule.sigma_max < PURE_NOISE else OTHER_CEILING
-    data = schedule.fineness, schedule.offset, TYPICAL_SIZE / schedule.data_scale
-    table = _fitted_table(constants_for(schedule, steps), tuple(levels.tolist()), lowest, ceiling, *data)
+    prior = _prior_arguments(schedule, steps)
+    table = _fitted_table(tuple(levels.tolist()), lowest, schedule.offset, *prior)
     return TablePlan.sequential(sigmas, table[:, 0], table[:, 1:], DENOISED)
+
+
+def _prior_arguments(schedule: NoiseSchedule, steps: int) -> tuple[Constants, float, float, float]:
+    ceiling = NOISE_CEILING if schedule.kind == "vp" and schedule.sigma_max < PURE_NOISE else OTHER_CEILING
+    return constants_for(schedule, steps), ceiling, schedule.fineness, TYPICAL_SIZE / schedule.data_scale
+
+
+def prior_for(schedule: NoiseSchedule, levels: np.ndarray) -> Prior:
+    """For a descending grid, in units of the data's scale."""
+    constants, *rest = _prior_arguments(schedule, len(levels) - 1)
+    return Prior(constants, levels, *rest)
 
 
 @lru_cache(maxsize=32)
 def _fitted_table(
-    constants: Constants,
-    grid: tuple[float, ...],
-    lowest: float,
-    ceiling: float,
-    fineness: float,
-    offset: float,
-    typical: float,
+    grid: tuple[float, ...], lowest: float, offset: float, constants: Constants, *rest: float
 ) -> np.ndarray:
     """Each round's carry and then its weights."""
     levels, steps = np.array(grid), len(grid) - 1
-    prior = Prior(constants, levels, ceiling, fineness, typical)
+    prior = Prior(constants, levels, *rest)
     spacings = -np.diff(np.log(levels[:-1]))
     unit = np.eye(OWN_NOISE + steps)
     mean = constants.mean * offset * unit[MEAN]
@@ -132,30 +140,37 @@ def _fitted_table(
         finality = (1 - next_sigma / sigma) ** FINALITY_POWER
         seen = levels[step::-1][:DEPTH]
         restraint = constants.last_restraint * finality * seen / (1 + seen)
+        restraint *= (
+            max(1, sigma) ** 0.5
+        )  # a grid that stops far above the data leaves little to extrapolate from
         if next_sigma == 0:
             exact, importance[-2:, 0] = denoised(exact, lowest), (constants.typical_weight, EXACTLY)
         terms = np.stack([state, *outputs])
-        weights = table[step, : len(terms)] = _fit(terms, exact, importance, next_sigma / sigma, restraint)
+        ddim = np.pad([next_sigma / sigma, 1 - next_sigma / sigma], (0, len(terms) - 2))
+        weights = table[step, : len(terms)] = fit_round(terms, exact, importance, ddim, restraint)
         state = np.tensordot(weights, terms, 1)
     table.flags.writeable = False
     return table
 
 
-def _fit(
-    terms: np.ndarray, target: np.ndarray, importance: np.ndarray, shrink: float, restraint: np.ndarray
+def fit_round(
+    terms: np.ndarray,
+    target: np.ndarray,
+    importance: np.ndarray,
+    first: np.ndarray,
+    restraint: np.ndarray,
+    affine: bool = True,
 ) -> np.ndarray:
-    """Weights on (state, outputs…). They are solved for as a change from DDIM's, on differences.
+    """Weights on (state, outputs…). They are solved for as a change from the `first` order's, on differences.
 
     `restraint` is the cost of changing each output's weight.
     """
-    ddim = np.zeros(len(terms))
-    ddim[:2] = shrink, 1 - shrink
     differences = np.eye(len(terms))
-    differences[:, 1] = -1
+    differences[int(not affine) :, 1] = -1
     differences[1, 1] = 1
     design = (np.tensordot(differences, terms, 1) * importance).reshape(len(terms), -1)
     design = np.hstack([design, restraint * differences[:, 1:]])
     norms = np.linalg.norm(design, axis=1) + 1e-300
-    residual = ((target - np.tensordot(ddim, terms, 1)) * importance).ravel()
+    residual = ((target - np.tensordot(first, terms, 1)) * importance).ravel()
     residual = np.pad(residual, (0, len(terms) - 1))
-    return ddim + np.linalg.lstsq(design.T / norms, residual, rcond=1e-10)[0] / norms @ differences
+    return first + np.linalg.lstsq(design.T / norms, residual, rcond=1e-10)[0] / norms @ differences
