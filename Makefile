@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint gpu-check plans
+.PHONY: demo test lint gpu-check plans comfyui
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,6 +30,10 @@ gpu-check: GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check:
 	$(GPU_PYTHON) -m pytest tests/devices
 	PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) benchmarks/gpu_check.py
+
+comfyui: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/comfyui/bundled .
+	cp comfyui/__init__.py comfyui/pyproject.toml build/comfyui
 
 CALIBRATE := $(BIN)/diffsamp calibrate google/ddpm-cifar10-32 --out configs/plans/ddpm-cifar10-32 --overwrite
 plans: $(READY)

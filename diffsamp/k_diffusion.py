@@ -11,6 +11,8 @@ from tqdm.auto import trange
 from diffsamp.engine import Stepper, bind
 from diffsamp.engine.run import check_state
 from diffsamp.methods import drop_in_method, make_plan
+from diffsamp.methods.inverse import inverse_on
+from diffsamp.methods.registry import RANDOM_METHODS
 from diffsamp.plans import Plan
 from diffsamp.plans.signature import traits_of
 from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
@@ -35,17 +37,23 @@ def sample_diffsamp(
     *,
     method: str | None = None,
     segments: int | None = None,
+    eta: float | None = None,
+    s_noise: float = 1.0,
     seed: int | None = None,
     plan: Plan | None = None,
     schedule: NoiseSchedule | None = None,
 ) -> Tensor:
     """Take `x` from `sigmas[0]` to `sigmas[-1]`, with one call of the denoiser `model` for each interval.
 
+    Rising `sigmas` invert: they take data, or a state, to the state that leads to it.
+
     Args:
         method: auto, ddim, dpm++2m, unipc or ipndm, which call the model at `sigmas`; or midpoint, which
             takes from them their range and number. By default auto, but up to 8 calls Euler's method,
             since the model may be distilled for those.
-        segments, seed: for midpoint. Without a seed or a `noise_sampler`, each row's noise follows from `x`.
+        eta, s_noise: for sde, which `eta` alone also selects: how much fresh noise, and a factor on it.
+        segments: for midpoint.
+        seed: of fresh noise. Without it or a `noise_sampler`, each row's noise follows from `x`.
         plan: a calibrated plan, in place of `method`; `sigmas` must be its `levels()`.
         schedule: for a model of another convention, such as `NoiseSchedule.flow()`; `sigmas` are its times.
     """
@@ -54,15 +62,26 @@ def sample_diffsamp(
     if len(times) < 2:
         return x
     levels = (times if schedule is None else schedule.sigma(times)).numpy().clip(max=PURE_NOISE)
-    if not (levels[:-1] > 0).all():
-        raise ValueError("sigmas must descend, and only the last may be zero")
-    schedule = schedule or plain_schedule(float(levels[:-1].min()), float(levels.max()))
+    rising = levels[0] < levels[-1]
+    falling = levels[::-1] if rising else levels
+    if not (falling[:-1] > 0).all() or (np.diff(falling) > 0).any():
+        raise ValueError("sigmas must descend or rise all the way, and only the lowest may be zero")
+    schedule = schedule or plain_schedule(float(falling[:-1].min()), float(levels.max()))
     seed = (extra_args or {}).get("seed") if seed is None else seed
-    if plan is None:
-        options: dict[str, Any] = {} if segments is None else {"segments": segments}
-        method = method or drop_in_method(len(levels) - 1)
+    if rising:
+        if plan is not None or segments or eta or method in ("sde", *RANDOM_METHODS):
+            raise ValueError(
+                "rising sigmas invert a run, and a stochastic method or a plan cannot be inverted"
+            )
+        plan = inverse_on(levels, schedule, method or drop_in_method(len(levels) - 1))
+        x = x * float(np.divide(*schedule.alpha(torch.tensor([plan.levels()[0], levels[0]]))))
+    elif plan is None:
+        options: dict[str, Any] = {
+            name: value for name, value in {"segments": segments, "eta": eta}.items() if value is not None
+        }
+        method = method or ("sde" if eta is not None else drop_in_method(len(levels) - 1))
         plan = make_plan(schedule, method, sigmas=levels, schedule_seed=seed or 0, **options)
-    elif method is not None or segments is not None:
+    elif method is not None or segments is not None or eta is not None:
         raise ValueError("the plan already sets the method")
     else:
         _check_grid(plan, schedule, times)
@@ -79,7 +98,10 @@ def sample_diffsamp(
             callback({"x": x, "i": index, "sigma": sigma[0], "sigma_hat": sigma[0], "denoised": denoised})
         if noise_sampler is not None and index in plan.noisy:
             # The higher level first, as in any step: Brownian samplers sign their noise by the order.
-            noise = noise_sampler(upload(called_at[index + 1], x.device, sigma.dtype), sigma[0])
+            ends = upload(called_at[index + 1], x.device, sigma.dtype), sigma[0]
+            noise = noise_sampler(*(ends if plan.path is None else ends[::-1]))
+        if s_noise != 1 and index in plan.noisy:
+            noise = s_noise * (run.fresh_noise() if noise is None else noise)
         run.advance(denoised, noise)
     if plan.signature is not None:
         plan.signature.check(traits_of(run.trail()))

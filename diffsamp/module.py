@@ -9,21 +9,24 @@ from typing import Any, Self, Unpack
 import torch
 from torch import Tensor, nn
 
-from diffsamp.engine import Binding, Run, Stepper, start_run
+from diffsamp.engine import Binding, Run, start_run
 from diffsamp.engine.binding import state_dtype
 from diffsamp.engine.driver import Driver
 from diffsamp.engine.graphs import Graphs, Inputs, can_capture
 from diffsamp.engine.host_watch import HostWatch
+from diffsamp.engine.refined import table_binding
 from diffsamp.engine.run import check_state
-from diffsamp.methods import RANDOM_METHODS, MethodOptions, chosen_plan
+from diffsamp.methods import MethodOptions, chosen_plan
+from diffsamp.methods.registry import RANDOM_METHODS
 from diffsamp.models.base import Model, check_model
-from diffsamp.models.conditioning import Conditioning, check_rows, placed, tiled
+from diffsamp.models.conditioning import Conditioning, placed, spread, tiled
 from diffsamp.models.modes import in_eval_mode, outermost_modules
 from diffsamp.models.network import Network
 from diffsamp.models.snapshot import Snapshot
 from diffsamp.plans import Plan
+from diffsamp.plans.refined import RefinedPlan
 from diffsamp.plans.signature import traits_of
-from diffsamp.sampling.guard import Guard
+from diffsamp.sampling.guard import Guard, best_form
 from diffsamp.sampling.request import check_shape
 from diffsamp.support.devices import ACCELERATOR
 from diffsamp.support.errors import UnsuitedPlanError
@@ -40,7 +43,10 @@ class SamplerModule(nn.Module):
         if plan.per_sample:
             raise ValueError("a module's samples share their noise levels; make the plan with schedule_seed=")
         plan.check_fits(model.schedule, model.shape, model.guidance)
+        plan = best_form(plan, model)
         self.model, self.plan, self.graph = model, plan, graph
+        heads = plan.parts.heads if isinstance(plan, RefinedPlan) else None
+        self._called = model if heads is None else model.tapped(heads.layer)
         if isinstance(model, Network) and isinstance(model.fn, nn.Module):
             self.network = model.fn
             self.training = model.fn.training
@@ -57,8 +63,13 @@ class SamplerModule(nn.Module):
         """Ahead of time, since a compiler would otherwise repeat the copy to the device at every call."""
         device = self.model.device or torch.device("cpu")
         self._binding.block(0, None, device, torch.float32)
-        if self.plan.bands is not None:
-            self.plan.bands.transform(device, torch.float32)
+        if (bands := self.plan.bands) is not None:
+            bands.on(self.model.shape or bands.shape).transform(device, torch.float32)
+        if self.plan.path is not None and self.plan.path.lengths:
+            self._binding.path(device)
+        if isinstance(self.plan, RefinedPlan):
+            table_binding(self._binding).block(0, None, device, torch.float32)
+            self.plan.parts.placed(device, torch.float32)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -73,9 +84,7 @@ class SamplerModule(nn.Module):
         check_shape(model, check_state(noise, "noise").shape)
         if self.plan.fitted_for is not None:
             self.plan.fitted_for.check_shape(noise.shape[1:])
-        inputs = placed(model.conditioning_with(conditioning), noise.device)
-        check_rows(inputs, noise.shape[0])
-        return inputs
+        return spread(placed(model.conditioning_with(conditioning), noise.device), noise.shape[0])
 
     def check(self, noise: Tensor, /, **conditioning: Any) -> None:
         """Raise `UnsuitedPlanError` if a calibrated plan does not suit this call. It waits for the device."""
@@ -83,7 +92,7 @@ class SamplerModule(nn.Module):
         if self.plan.signature is None:
             return
         with torch.no_grad():
-            run = Stepper(self._binding, noise)
+            run = start_run(self._binding, noise, plain=True)
             samples, rows = self._finish(run, inputs), len(noise) * run.width
             rows = max(rows, model.default_rows(noise.shape[1:], noise.device) // model.rows_per_sample)
             plain = partial(Driver, model, rows, graph=False)
@@ -108,7 +117,7 @@ class SamplerModule(nn.Module):
         if self._checking:
             self._check_if_early(noise, conditioning)
         if noise.is_cpu or torch.is_grad_enabled() or is_tracing():
-            samples = self._finish(Stepper(self._binding, noise), inputs)
+            samples = self._finish(start_run(self._binding, noise, plain=True), inputs)
         elif self.graph is False or not can_capture(noise.device):
             samples = self._fused(noise, inputs)
         else:
@@ -116,7 +125,7 @@ class SamplerModule(nn.Module):
         return self.model.decode(samples)
 
     def _finish(self, run: Run, conditioning: Conditioning) -> Tensor:
-        call = self.model.caller(tiled(conditioning, run.width), run.shape[0] * run.width)
+        call = self._called.caller(tiled(conditioning, run.width), run.shape[0] * run.width)
         return in_eval_mode(self._networks, lambda: run.finish(call))
 
     def _fused(self, noise: Tensor, conditioning: Conditioning) -> Tensor:

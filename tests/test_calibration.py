@@ -8,6 +8,7 @@ from scipy import fft
 
 import diffsamp as ds
 from diffsamp import calibration
+from diffsamp.calibration import course
 from diffsamp.calibration.aim import best_aim
 from diffsamp.cli import main
 from diffsamp.evaluation.metrics import errors
@@ -85,14 +86,14 @@ def test_the_budget_is_kept_without_gradients(budget):
 
 
 def test_a_fit_that_does_not_win_gives_auto(monkeypatch):
-    fit = calibration.fit_weights
+    fit = course.fit_weights
 
-    def spoiled(*arguments):
-        found = fit(*arguments)
+    def spoiled(*arguments, **options):
+        found = fit(*arguments, **options)
         spoilt = replace(found.plan, weights=1.5 * found.plan.weights)
-        return found._replace(plan=spoilt, residuals=found.residuals + 0.5)
+        return found._replace(plan=spoilt, residuals=[part + 0.5 for part in found.residuals])
 
-    monkeypatch.setattr(calibration, "fit_weights", spoiled)
+    monkeypatch.setattr(course, "fit_weights", spoiled)
     plan = ds.calibrate(targets.ring(), 8, 2, trials=1, progress=False)
     assert fresh_error(targets.ring(), plan=plan) == fresh_error(targets.ring(), steps=8)
     assert "this is auto" in calibration.describe(plan)

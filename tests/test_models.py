@@ -179,3 +179,26 @@ def test_a_wrapped_network_gives_denoiser_and_score():
     x, model = ds.randn((3, 2), 0).double(), gaussian_model("vp", "v")
     torch.testing.assert_close(model.score(x, 2.0), (MEAN - x) / 4.25)
     torch.testing.assert_close(model.denoise(x, 2.0), MEAN + (x - MEAN) / 17)
+
+
+@pytest.mark.parametrize("method", ["auto", "sde", "midpoint"])
+def test_a_flow_may_run_from_noise_to_data(method):
+    usual = gaussian_model("flow", "flow")
+    turned = ds.wrap(
+        lambda x, time: -usual.fn(x, 1000 * (1 - time)), ds.NoiseSchedule.flow(noise_at=0), "flow"
+    )
+    ours, expected = (ds.sample(model, (8, 3), seed=0, method=method).samples for model in (turned, usual))
+    assert relative_error(ours, expected) < 1e-3
+
+
+def test_each_row_of_conditioning_may_have_several_samples():
+    means, noise = torch.tensor([[-5.0], [5.0]]), ds.randn((6, 3), 0)
+    expected = ds.sample(
+        gaussian_model(conditioning={"mean": means.repeat_interleave(3, 0)}), noise=noise
+    ).samples
+    assert torch.equal(
+        ds.sample(gaussian_model(conditioning={"mean": means}), noise=noise, max_rows=4).samples, expected
+    )
+    assert relative_error(ds.as_module(gaussian_model())(noise, mean=means), expected) < 1e-6
+    with pytest.raises(ValueError, match="has 2 rows"):
+        ds.sample(gaussian_model(conditioning={"mean": means}), noise=noise[:5])

@@ -14,6 +14,8 @@ from diffsamp.schedules import DiscreteSchedule
 # which nodes start to thin out, and the rounds that a parallel window spans.
 FIRST_MOVES = np.array([-0.5, 0.5, -0.9, -0.9, 0.4])
 LEAST_MOVE = 0.05
+# The same for a sequential grid's last level, its first, and two places between.
+FIRST_BENDS, BENT_PLACES = np.array([0.3, -0.5, -0.25, -0.25]), np.array([1, 0, 1 / 3, 2 / 3])
 
 
 def grid(teacher: Teacher, rounds: int, nodes: int, moves: np.ndarray) -> np.ndarray:
@@ -33,8 +35,15 @@ def grid(teacher: Teacher, rounds: int, nodes: int, moves: np.ndarray) -> np.nda
     # Each round moves on by 1, and its nodes look `span` ahead.
     places = np.arange(rounds)[:, None] + np.linspace(0, span, nodes)
     bottom = float(np.clip(bottom, schedule.sigma_min, top))
-    levels = warped_levels(places / (places.max() or 1), top, bottom, (high_knee, 0.7), (low_knee, 0.6))
-    levels[1:] = levels[1:].clip(max=teacher.highest)
+    return warped_levels(places / (places.max() or 1), top, bottom, (high_knee, 0.7), (low_knee, 0.6))
+
+
+def _usable(teacher: Teacher, free: bool, levels: np.ndarray) -> np.ndarray:
+    """Where the model can be called, and the teacher's states are known."""
+    schedule = teacher.model.schedule
+    levels = levels.clip(min(schedule.sigma_min, teacher.levels[-1]), teacher.levels[0])
+    levels[1 - free :] = levels[1 - free :].clip(max=teacher.highest)
+    levels[:, 0] = np.minimum.accumulate(levels[:, 0])
     # On whole timesteps, a plan also fits the same network wrapped to take integers.
     whole = isinstance(schedule, DiscreteSchedule) and schedule.rounding is None
     return snapped(levels, schedule.rounded() if whole else schedule)
@@ -75,30 +84,50 @@ def _compass(
     return levels_at(best)
 
 
-def _among_the_teachers(teacher: Teacher, rounds: int, trials: Trials) -> np.ndarray:
+def _among_the_teachers(teacher: Teacher, rounds: int, free: bool, trials: Trials) -> np.ndarray:
     """A distilled or clipped model can be trusted only at the levels that it is run at."""
     count = len(teacher.levels)
-    spacing = count / rounds
+    spacing = count / (rounds + free)
 
     def levels_at(moves: np.ndarray) -> np.ndarray:
-        places = np.sort(np.floor(spacing * np.arange(rounds) + moves + 0.5)).astype(int)
+        places = np.sort(np.floor(spacing * (np.arange(rounds) + free) + moves + 0.5)).astype(int)
         # No two rounds share a level.
         ramp = np.arange(rounds)
-        return teacher.levels[np.maximum.accumulate(places - ramp).clip(0, count - rounds) + ramp][:, None]
+        return teacher.levels[np.maximum.accumulate(places - ramp).clip(int(free), count - rounds) + ramp][
+            :, None
+        ]
 
     return _compass(levels_at, np.full(rounds, max(1.0, spacing / 2)), 0.75, trials)
 
 
+def _bent(levels: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    order = BENT_PLACES.argsort()
+    return (
+        levels * np.exp(np.interp(np.linspace(0, 1, len(levels)), BENT_PLACES[order], moves[order]))[:, None]
+    )
+
+
 def search(
-    teacher: Teacher, rounds: int, nodes: int, most: int, error: Callable[[np.ndarray], float]
+    teacher: Teacher,
+    rounds: int,
+    nodes: int,
+    most: int,
+    error: Callable[[np.ndarray], float],
+    plain: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The best grid found in `most` calls of `error`."""
-    trials = Trials(error, most)
+    """The best grid found in `most` calls of `error`. Given the `plain` plan's, one to follow a free step."""
+    trials, free = Trials(error, most), plain is not None
+    usable = partial(_usable, teacher, free)
     if teacher.match is not None:
-        return _among_the_teachers(teacher, rounds, trials)
-    compass = partial(_compass, partial(grid, teacher, rounds, nodes), FIRST_MOVES, LEAST_MOVE, trials)
-    if nodes > 1:
-        return compass()
-    default = make_plan(teacher.model.schedule, "auto", rounds).levels()[:-1, None].copy()
-    default[1:] = default[1:].clip(max=teacher.highest)
-    return default if trials(default) <= trials(found := compass()) else found
+        return _among_the_teachers(teacher, rounds, free, trials)
+    if nodes > 1 and plain is None:
+        return _compass(
+            lambda moves: usable(grid(teacher, rounds, nodes, moves)), FIRST_MOVES, LEAST_MOVE, trials
+        )
+    starts = [grid(teacher, rounds, nodes, 0 * FIRST_MOVES) if plain is None else plain]
+    if nodes == 1:
+        starts.insert(
+            0, make_plan(teacher.model.schedule, "auto", rounds + free).levels()[int(free) : -1, None]
+        )
+    start = min(map(usable, starts), key=trials)
+    return _compass(lambda moves: usable(_bent(start, moves)), FIRST_BENDS, LEAST_MOVE, trials)

@@ -55,6 +55,9 @@ def accuracy(
     blur: Annotated[
         bool, typer.Option(help="Check plans' spectra and DINOv2 features (a download).")
     ] = False,
+    noisy: Annotated[
+        bool, typer.Option(help="Beside the peers with fresh noise, on shared noise paths.")
+    ] = False,
     seed: int = SEED,
     out: Annotated[Path, typer.Option(help="A folder for the table, JSON and plots.")] = Path("out/accuracy"),
     overwrite: Overwrite = False,
@@ -77,9 +80,9 @@ def accuracy(
     context.with_resource(reserved((out / name for name in names), "`diffsamp bench accuracy`", overwrite))
 
     costly = bool(prompts) or (isinstance(target, Network) and target.replayable)
-    testbed = Testbed(target, (64 if costly else 2048) if count is None else count, seed)
+    testbed = Testbed(target, (64 if costly else 2048) if count is None else count, seed, noisy=noisy)
     lengths = sorted({*steps, *(each.rounds for each in plans.values() if blur)})
-    parallel = [(max(steps), processors)] if processors > 1 else []
+    parallel = [(max(steps), processors)] if processors > 1 and not noisy else []
     entries = benchmark.compare(testbed, lengths, method, plans, parallel, finalists, shows_progress())
     records, best = benchmark.summarise(entries), benchmark.best_peers(entries)
     text = report.table(records)

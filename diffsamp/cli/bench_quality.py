@@ -22,6 +22,9 @@ def quality(
     method: Methods = ["auto"],  # noqa: B006
     plan: Plans = None,
     count: Annotated[int, typer.Option(help="Test samples.")] = 512,
+    noisy: Annotated[
+        bool, typer.Option(help="Beside the peers with fresh noise, on shared noise paths.")
+    ] = False,
     seed: int = SEED,
     out: Annotated[Path, typer.Option(help="A folder for the table and JSON.")] = Path("out/quality"),
     overwrite: Overwrite = False,
@@ -35,7 +38,7 @@ def quality(
     paths = [out / "quality.json", out / "quality.md"]
     context.with_resource(reserved(paths, "`diffsamp bench quality`", overwrite))
     testbed, lengths = (
-        Testbed(target, count, seed),
+        Testbed(target, count, seed, noisy=noisy),
         sorted({*steps, *(each.rounds for each in plans.values())}),
     )
     entries = accuracy.compare(testbed, lengths, method, plans, progress=shows_progress())

@@ -10,7 +10,7 @@ import torch
 import typer
 from tqdm.auto import tqdm
 
-from diffsamp.bench.suite import report
+from diffsamp.bench.suite import calibrated, report
 from diffsamp.bench.suite.scores import CALLS, score
 from diffsamp.bench.suite.subjects import RESERVED, Subject, subjects
 from diffsamp.bench.suite.transformer import DEBIAN_FOLDER
@@ -39,6 +39,9 @@ def suite(
     steps: Annotated[list[int], typer.Option(min=1, help="Model calls; repeatable.")] = list(CALLS),  # noqa: B006
     count: Annotated[int | None, typer.Option(min=2, help="Test samples; each model has a default.")] = None,
     distances: Annotated[bool, typer.Option(help="Also compare distributions; pictures need DINOv2.")] = True,
+    calibrate: Annotated[bool, typer.Option(help="Score calibrated plans in place of auto.")] = False,
+    budget: Annotated[int | None, typer.Option(help="Of each calibration.")] = None,
+    backpropagate: Annotated[bool, typer.Option(help="Also train a solver at each plan's cost.")] = True,
     seed: int = SEED,
     out: Annotated[Path, typer.Option(help="A folder for the table, JSON and plot.")] = Path("out/suite"),
     overwrite: Overwrite = False,
@@ -63,12 +66,18 @@ def suite(
     paths = [out / f"suite.{suffix}" for suffix in ("json", "md", "png")]
     context.with_resource(reserved(paths, "`diffsamp bench suite`", overwrite))
 
+    scorer = (
+        partial(calibrated.score_plans, budget=budget, backpropagate=backpropagate) if calibrate else score
+    )
     cells, calls = [], sorted(set(steps))
     for subject in (bar := tqdm(chosen, leave=False, disable=not shows_progress())):
         bar.set_description(subject.name)
-        cells += score(subject, calls, count=count, distances=distances, seed=seed, device=device)
-    machine, text = describe_machine(torch.device(device or default_device())), report.table(cells)
+        cells += scorer(subject, calls, count=count, distances=distances, seed=seed, device=device)
+    machine, text = (
+        describe_machine(torch.device(device or default_device())),
+        (calibrated if calibrate else report).table(cells),
+    )
     write_text(paths[0], json.dumps({"seed": seed, "machine": machine, "cells": cells}, indent=1) + "\n")
     write_text(paths[1], text + "\n")
-    report.plot(cells, paths[2])
+    report.plot(cells, paths[2], "the plan" if calibrate else "auto")
     print(f"{text}\n\nWrote the results to {out}.")

@@ -10,12 +10,13 @@ from typing import Annotated
 import torch
 import typer
 
-from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, open_model, shows_progress
+from diffsamp.cli import pipelines
+from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, shows_progress
 from diffsamp.diagnosis import Search, Trial
 from diffsamp.evaluation.machine import describe_machine
 from diffsamp.evaluation.testbed import SEED, Testbed
 from diffsamp.jobs.ownership import reserved
-from diffsamp.methods import METHODS
+from diffsamp.methods.registry import method_names
 from diffsamp.plans import Plan
 from diffsamp.shipped import shipped_plans
 from diffsamp.support.errors import check_choice, check_positive
@@ -46,13 +47,20 @@ def diagnose(
     device: Device = None,
     label: Labels = None,
     guidance: Guidance = None,
+    prompt: pipelines.Prompts = None,
+    prompt_file: pipelines.PromptFile = None,
+    negative_prompt: pipelines.NegativePrompt = None,
+    size: pipelines.Size = None,
 ) -> None:
     """Measure a model, and print the command that reaches an error soonest on this device."""
     check_positive("error", error)
     for name in method:
-        # `paper` adds fresh noise, so it never nears the converged sample.
-        check_choice("method", name, [known for known in METHODS if known != "paper"])
-    target = open_model(model, device, label, guidance)
+        # Fresh noise never nears the converged sample.
+        check_choice("method", name, [known for known in method_names() if known not in ("paper", "sde")])
+    prompts = pipelines.all_prompts(prompt, prompt_file)
+    target = pipelines.open_prompted(model, device, label, guidance, prompts, negative_prompt, size)
+    if prompts:  # through its scheduler, a pipeline gives neither gradients nor a call with several timesteps
+        smoothness, processors = False, 1
     if target.shape is None:
         raise ValueError(f"'{model}' does not state its sample size")
     shipped = {"shipped plan {}x{}".format(*size): path for size, path in shipped_plans(target).items()}
@@ -96,8 +104,15 @@ def diagnose(
     if best is not None:
         # Given only its steps and processors, `sample` takes a shipped plan.
         chosen = {"plan": own.get(best.name)} if best.name in plans else {"method": best.name}
-        job = {"count": count, "device": device, "label": label, "guidance": guidance}
-        command = _sample_command(model, **chosen, steps=best.steps, processors=best.processors, **job)
+        job: dict[str, object] = {"count": count, "device": device, "label": label, "guidance": guidance}
+        job |= {
+            "prompt": prompt,
+            "prompt-file": prompt_file,
+            "negative-prompt": negative_prompt,
+            "size": size,
+        }
+        width = None if prompts else best.processors
+        command = _sample_command(model, **chosen, steps=best.steps, processors=width, **job)
     machine = describe_machine(torch.device(device or testbed.noise.device))
     facts = {"model": model, "error": error, "seed": seed, "test_count": test_count, "timed_count": timed}
     write_chart(

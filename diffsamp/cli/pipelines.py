@@ -97,12 +97,16 @@ def open_pipeline(name: str, device: str | None = None, precision: str = "fp32")
 
     import diffusers
 
-    from diffsamp.diffusers.calls import PIPELINES
-
     kind = index.get("_class_name")
-    known = isinstance(kind, str) and kind in PIPELINES
-    parameters = inspect.signature(getattr(diffusers, str(kind)).__call__).parameters if known else ()
-    if "prompt" not in parameters or "image" in parameters or "video" in parameters:
+    found: Any = (
+        getattr(diffusers, kind, None) if isinstance(kind, str) and kind.endswith("Pipeline") else None
+    )
+    known = isinstance(found, type) and issubclass(found, diffusers.DiffusionPipeline)
+    parameters = inspect.signature(found.__call__).parameters if known else {}
+    needs_picture = (
+        "strength" in parameters or "mask_image" in parameters or "To" in str(kind).replace("TextTo", "")
+    )
+    if "prompt" not in parameters or needs_picture:
         raise ValueError(f"'{name}' holds a {kind}, which is not a supported pipeline for text prompts")
     for component, entry in index.items():
         library = entry[0] if isinstance(entry, list) and entry else None
@@ -118,9 +122,7 @@ def open_pipeline(name: str, device: str | None = None, precision: str = "fp32")
         logging.disable_progress_bar()
     absent = {component: None for component, entry in index.items() if entry == [None, None]}
     warnings.filterwarnings("ignore", "`torch_dtype` is deprecated")  # older releases know no other name
-    pipe = getattr(diffusers, str(kind)).from_pretrained(
-        name, use_safetensors=True, torch_dtype=PRECISIONS[precision], **absent
-    )
+    pipe = found.from_pretrained(name, use_safetensors=True, torch_dtype=PRECISIONS[precision], **absent)
     pipe.set_progress_bar_config(disable=not shows_progress(), leave=False)
     return pipe.to(device or default_device())
 
@@ -144,8 +146,10 @@ class Job:
 
         count = check_integer("count", len(self.prompts) if self.count is None else self.count)
         options, parameters = self.options, inspect.signature(pipe.__call__).parameters
-        if "true_cfg_scale" in parameters and "negative_prompt" in options:
-            raise ValueError("Flux's guidance is part of its network, which takes no --negative-prompt")
+        if "negative_prompt" in options and getattr(parameters.get("true_cfg_scale"), "default", None) == 1:
+            raise ValueError(
+                "this pipeline's guidance is part of its network, which takes no --negative-prompt"
+            )
         if "num_frames" in parameters and out.suffix.lower() == ".png":
             raise ValueError("a video needs a .npy file or a folder as --out")
         pipe.scheduler = DiffsampScheduler.from_config(

@@ -30,11 +30,12 @@ from diffsamp.jobs.identity import job_settings
 from diffsamp.jobs.resuming import job_writer
 from diffsamp.jobs.writers import held
 from diffsamp.methods import DEFAULT_STEPS, METHODS
+from diffsamp.methods.registry import check_method
 from diffsamp.models.base import Model
 from diffsamp.plans import Plan
 from diffsamp.sampling import Sampler
 from diffsamp.shipped import shipped_plan
-from diffsamp.support.errors import ConvergenceWarning, check_choice, check_integer
+from diffsamp.support.errors import ConvergenceWarning, check_integer
 from diffsamp.support.pictures import is_image
 from diffsamp.training import TrainedModel, from_array
 
@@ -54,6 +55,7 @@ def sample(
     tolerance: Annotated[float | None, typer.Option(help="Of parallel sweeps; 0 equals sequential.")] = None,
     sweeps: Annotated[int | None, typer.Option(help="Fixed sweeps a window, as in the paper.")] = None,
     segments: Annotated[int | None, typer.Option(help="For midpoint and paper.")] = None,
+    eta: Annotated[float | None, typer.Option(help="Fresh noise, for sde (1 by default) and ddim.")] = None,
     seed: Seed = 0,
     out: Annotated[
         Path, typer.Option(help="A .png picture, a .npy array, or a folder, which can resume.")
@@ -73,7 +75,7 @@ def sample(
     size: pipelines.Size = None,
 ) -> None:
     """Draw samples and write them as they finish."""
-    check_choice("method", method or "auto", METHODS)
+    check_method(method or "auto")
     width, prompt = _processors(processors), pipelines.all_prompts(prompt, prompt_file)
     options = pipelines.call_options(prompt, negative_prompt, guidance if prompt else None, size)
     if prompt:
@@ -84,7 +86,7 @@ def sample(
         job = pipelines.Job(prompt, options, count, steps, seed, width, tolerance, compile)
         context.with_resource(held(out, overwrite))
         pipe = pipelines.open_pipeline(model, device, precision)
-        job.write(pipe, out, method=method, plan=plan, segments=segments)
+        job.write(pipe, out, method=method, plan=plan, segments=segments, eta=eta)
         return
     check_device(device)
     context.with_resource(launched(device, timeout))
@@ -92,11 +94,12 @@ def sample(
     if not overwrite and _is_training_data(out, target):
         raise FileExistsError(f"'{model}' was trained on '{out}'; choose another --out, or add --overwrite")
     chosen: Plan | None = None if plan is None else Plan.load(plan)
-    if all(option is None for option in (plan, method, segments, tolerance, sweeps)):
+    if all(option is None for option in (plan, method, segments, eta, tolerance, sweeps)):
         chosen = _shipped(
             target, DEFAULT_STEPS if steps is None else steps, None if width == "auto" else width
         )
     method_options: dict[str, Any] = {} if segments is None else {"segments": segments}
+    method_options |= {} if eta is None else {"eta": eta}
     sampler = DistributedSampler(
         target,
         team=team,
@@ -114,7 +117,9 @@ def sample(
         **method_options,
     )
 
-    chosen_by_name = {name: context.params[name] for name in ("seed", "segments", "precision")}
+    chosen_by_name = {
+        name: context.params[name] for name in ("seed", "segments", "precision")
+    } | method_options
     settings = partial(job_settings, sampler, model, chosen, method, label, chosen_by_name)
     _write(sampler, out, count, shape, seed, settings, overwrite)
 

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 # Pipelines whose loops treat every step alike, unless `check_call` objects.
 PIPELINES = frozenset(
     f"{name}Pipeline"
@@ -39,13 +41,23 @@ def check_pipeline(pipe: Any) -> None:
         raise ValueError(f"{owner.__name__} is not supported; supported are {', '.join(sorted(PIPELINES))}")
 
 
-def check_call(pipe: Any, options: Mapping[str, Any]) -> None:
-    """Refuse whatever makes the prediction depend on more than the latents and their time."""
+def check_steps_alike(pipe: Any, options: Mapping[str, Any]) -> None:
+    """Refuse what is known to make the prediction depend on more than the latents and their time."""
     for name, inert in STEP_DEPENDENT.items():
         value = options.get(name)
         listed = value if isinstance(value, list | tuple) else [value]
         if any(entry not in (None, inert) for entry in listed):
-            raise ValueError(f"{name} depends on the step, and several steps are evaluated at once")
+            raise ValueError(f"{name} depends on the step's number, and here steps are not taken one by one")
+    networks = (part for part in pipe.components.values() if isinstance(part, nn.Module))
+    for module in (module for network in networks for module in network.modules()):
+        for name in getattr(getattr(module, "_diffusers_hook", None), "hooks", ()):
+            if not any(kind in name for kind in STATELESS_HOOKS):
+                raise ValueError(f"the hook {name!r} may cache features between steps; disable it")
+
+
+def check_call(pipe: Any, options: Mapping[str, Any]) -> None:
+    """Refuse whatever keeps several timesteps from sharing a call."""
+    check_steps_alike(pipe, options)
     if pipe.config.get("boundary_ratio") is not None:
         raise ValueError("two experts (boundary_ratio) cannot share a call that holds several timesteps")
     network = denoiser(pipe)
@@ -54,10 +66,13 @@ def check_call(pipe: Any, options: Mapping[str, Any]) -> None:
             "inpainting (mask_image) with this network edits the latents between steps, and several steps "
             "are evaluated at once; a network trained for inpainting works"
         )
-    for module in network.modules():
-        for name in getattr(getattr(module, "_diffusers_hook", None), "hooks", ()):
-            if not any(kind in name for kind in STATELESS_HOOKS):
-                raise ValueError(f"the hook {name!r} may cache features between steps; disable it")
+
+
+def parameters_of(pipe: Any) -> Mapping[str, Any]:
+    """The arguments of its call, with their defaults."""
+    if hasattr(pipe, "default_call_parameters"):  # a modular pipeline
+        return pipe.default_call_parameters
+    return {name: each.default for name, each in inspect.signature(pipe.__call__).parameters.items()}
 
 
 def bound_options(pipe: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
@@ -66,13 +81,18 @@ def bound_options(pipe: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
     return {**named.pop("kwargs", {}), **named}
 
 
+def guidance_name(pipe: Any, options: Mapping[str, Any]) -> str:
+    """Some pipelines keep `guidance_scale` for an input of their network."""
+    parameters = parameters_of(pipe)
+    negative = any(options.get(name) is not None for name in ("negative_prompt", "negative_prompt_embeds"))
+    true = (options.get("true_cfg_scale") or parameters.get("true_cfg_scale") or 1) > 1
+    return "true_cfg_scale" if negative and true else "guidance_scale"
+
+
 def guidance(pipe: Any, options: Mapping[str, Any]) -> float:
     """The guidance scale in force, which a calibrated plan records."""
-    default = inspect.signature(pipe.__call__).parameters.get("guidance_scale")
-    negative = any(options.get(name) is not None for name in ("negative_prompt", "negative_prompt_embeds"))
-    if negative and options.get("true_cfg_scale", 1) > 1:
-        return float(options["true_cfg_scale"])
-    return max(1.0, float(options.get("guidance_scale", default.default if default else 1) or 1))
+    name = guidance_name(pipe, options)
+    return max(1.0, float(options.get(name, parameters_of(pipe).get(name)) or 1))
 
 
 def rescale(pipe: Any, options: Mapping[str, Any]) -> float:

@@ -12,6 +12,7 @@ OPTIONS: dict[str, Any] = {
     "method": None,
     "plan": None,
     "segments": None,
+    "eta": None,
     "seed": 0,
     "keep_grid": None,
     "clip_every_step": None,
@@ -52,9 +53,9 @@ def read(
     known = stock_keys(full) | DEFAULTS | OPTIONS
     unused = {key: options.pop(key) for key in list(options) if key not in known and key not in full}
     if options.get("plan") is not None:
-        full |= {"method": None, "segments": None, "keep_grid": None}
+        full |= {"method": None, "segments": None, "eta": None, "keep_grid": None}
     elif options.get("method") is not None:
-        full |= {"plan": None, "segments": None}
+        full |= {"plan": None, "segments": None, "eta": None}
     for name in options.keys() & {"shift", "flow_shift"}:
         full["shift"] = full["flow_shift"] = options[name]
     full |= options

@@ -34,21 +34,21 @@ class Link:
     def check(self, fitted: FittedFor) -> None:
         """During the pipeline's call, since that is when it holds the call's numbers."""
         pipe = self._pipe and self._pipe()
-        found = self._stated if pipe is None else _guidance_of(pipe)
+        found = self._stated if pipe is None else guidance_shown(pipe)
         if found is not None:
             fitted.check_guidance(found[0])
             fitted.check_rescale(found[1])
         elif fitted.guidance != 1:
             warnings.warn(
-                f"the plan was fitted for guidance {fitted.guidance:g}, and the scheduler cannot see this "
-                "run's; call scheduler.link(pipe), or scheduler.link(scale) in your own loop and in a "
+                f"the plan was fitted for guidance {fitted.guidance_range}, and the scheduler cannot see "
+                "this run's; call scheduler.link(pipe), or scheduler.link(scale) in your own loop and in a "
                 "pipeline that has no guidance_scale attribute",
                 UnsuitedPlanWarning,
                 stacklevel=2,
             )
 
 
-def _guidance_of(pipe: Any) -> tuple[float, float] | None:
+def guidance_shown(pipe: Any) -> tuple[float, float] | None:
     """Its scale and its `guidance_rescale`, where it shows them."""
     if getattr(pipe, "do_perturbed_attention_guidance", False):
         raise UnsuitedPlanError(

@@ -22,6 +22,7 @@ class FirstRounds(Plan):
 
     def __init__(self, plan: Plan, rounds: int):
         self.whole, self.rounds, self.depth, self.basis = plan, rounds, plan.depth, plan.basis
+        self.path, self.noisy = plan.path, frozenset(index for index in plan.noisy if index < rounds)
 
     def at(self, index: np.ndarray, keys: Tensor | None = None, dtype: torch.dtype = torch.float64) -> Rounds:
         return self.whole.at(index, keys, dtype)
@@ -68,9 +69,10 @@ class ParallelPipeline:
         scheduler = relay.scheduler
         # Wan's video-to-video tells where it starts only by how many timesteps it takes.
         left = getattr(relay.pipe, "_num_timesteps", None) if "video" in relay.options else None
-        whole = plan = scheduler.plan_for(start, None if left is None else scheduler.timesteps[-left])
+        first = None if left is None else scheduler.timesteps[-left]
+        whole = plan = scheduler.plan_for(start, first, relay.options.get("eta") or 0.0)
         if relay.options.get("denoising_end") is not None and relay.pipe.num_timesteps < plan.rounds:
-            if plan.noisy or plan is scheduler.plan:
+            if (plan.noisy and not plan.path) or plan is scheduler.plan:
                 raise ValueError("denoising_end cannot cut short a calibrated plan or a run with segments")
             plan = FirstRounds(plan, relay.pipe.num_timesteps)
         binding = bind(plan, scheduler.schedule, scheduler.prediction)

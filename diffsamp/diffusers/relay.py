@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from diffsamp.diffusers.calls import denoiser
-from diffsamp.diffusers.scheduler import DiffsampOutput, Generators, refuse_eta
+from diffsamp.diffusers.scheduler import DiffsampOutput, Generators
 from diffsamp.models.conditioning import map_tensors
 
 # Network arguments that have no row a sample, or that a ControlNet already made for our rows.
@@ -111,7 +111,6 @@ class Relay:
         generator: Generators = None,
         **options: Any,
     ) -> DiffsampOutput | tuple[Tensor, Tensor]:
-        refuse_eta(eta)
         assert self._request is not None
         self.generator, (x, time) = generator, self._request
         try:

@@ -22,7 +22,9 @@ from diffsamp.diffusers.stepping import Stepping
 from diffsamp.diffusers.stock_grid import Request
 from diffsamp.diffusers.timeline import LARGEST_SCALE, Timeline, Timestep
 from diffsamp.engine.run import check_state
-from diffsamp.methods import METHODS, MOST_DISTILLED_STEPS, RANDOM_METHODS
+from diffsamp.methods import MOST_DISTILLED_STEPS
+from diffsamp.methods.registry import RANDOM_METHODS, check_method
+from diffsamp.methods.sde import check_eta
 from diffsamp.models.base import per_row
 from diffsamp.models.network import prediction_part
 from diffsamp.plans import Plan, TablePlan
@@ -47,10 +49,11 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
     It is also an instance of the scheduler that it replaces, whose conventions it keeps.
 
     Args:
-        method: auto, midpoint, paper, ddim, dpm++2m, unipc or ipndm. By default auto, but up to 8 steps
+        method: auto, sde, midpoint, paper, ddim, dpm++2m, unipc or ipndm. By default auto, but up to 8 steps
             the replaced scheduler's own, since the model may be distilled for those.
         plan: a calibrated plan or the path of one, in place of `method`. It is saved with the config.
         segments, seed: for midpoint and paper. `seed` draws the timesteps, which a batch shares.
+        eta: how much fresh noise, for sde (1 by default) and ddim. A pipeline's call can override it.
         keep_grid: True for the config's spacing, False for the method's. By default the config's, except
             on DDPM's wide range of noise.
         clip_every_step: apply `clip_sample` to each estimate of the data, and not just to the result. By
@@ -80,6 +83,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         method: str | None = None,
         plan: TablePlan | dict[str, Any] | str | os.PathLike[str] | None = None,
         segments: int | None = None,
+        eta: float | None = None,
         seed: int = 0,
         keep_grid: bool | None = None,
         clip_every_step: bool | None = None,
@@ -89,13 +93,15 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         config = configs.settled(stock_config)
         keys = configs.stock_keys(config)
         configs.refuse_unknown(stock_config.keys() - configs.DEFAULTS.keys() - keys.keys())
-        check_choice("method", "auto" if method is None else method, METHODS)
+        check_method("auto" if method is None else method)
         check_choice("time_shift_type", config["time_shift_type"], ("exponential", "linear"))
         if plan is not None and (method is not None or segments is not None or keep_grid):
             raise ValueError("the plan already sets the method and the grid")
         if segments is not None and method not in RANDOM_METHODS:
             raise ValueError(f"segments applies to the methods {' and '.join(RANDOM_METHODS)}")
-        self.plan = None if plan is None else configs.opened_plan(plan)
+        if eta is not None and method not in ("sde", "ddim"):
+            raise ValueError("eta applies to the methods sde and ddim")
+        self.plan = None if plan is None else configs.opened_plan(plan).without_heads()
         self._trained = NoiseSchedule.from_config(config)
         self._prediction = prediction_from_config(config["prediction_type"], self._trained)
         check_prediction(self._prediction, self._trained)
@@ -111,6 +117,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
             method=method,
             plan=self.plan and self.plan.to_record(),
             segments=segments,
+            eta=eta and check_eta(eta),
             seed=seed,
             keep_grid=keep_grid,
             clip_every_step=clip_every_step,
@@ -190,12 +197,12 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
                 raise ValueError(
                     f"the plan makes {plan.rounds} calls; pass num_inference_steps={plan.rounds}"
                 )
-            # Flux passes these sigmas whenever its user gives none.
-            if timesteps is not None or not (
-                sigmas is None or np.array_equal(sigmas, np.linspace(1, 1 / steps, steps))
+            given = (values for values in (timesteps, sigmas) if values is not None)
+            if not all(
+                flow and _is_even_from_the_top(values, config.num_train_timesteps) for values in given
             ):
                 raise ValueError("the plan has its own grid; leave out sigmas and timesteps")
-            plan.check_fits(schedule, None, None)
+            plan.check_fits(schedule, None, None, config.use_dynamic_shifting)
         self._request = request = Request(
             steps, device, timesteps, sigmas, mu if config.use_dynamic_shifting else None
         )
@@ -281,7 +288,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
             )
         return super().convert_model_output(*arguments, **options)
 
-    def plan_for(self, sample: Tensor, timestep: Timestep = None) -> Plan:
+    def plan_for(self, sample: Tensor, timestep: Timestep = None, eta: float = 0.0) -> Plan:
         """The plan of a run that starts with `sample`. It settles `timeline` too."""
         if self._is_stock:
             if self.config.stock_scheduler not in (stock.DDIM, stock.EULER, stock.FLOW):
@@ -294,9 +301,9 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         else:
             self.timeline.follow_edits(self.timesteps, self.sigmas)
         self._stepping = None
-        plan = self.timeline.plan_from(self._index_of(timestep), sample.dtype)
+        plan = self.timeline.plan_from(self._index_of(timestep), sample.dtype, check_eta(eta))
         if plan.fitted_for is not None:
-            plan.check_fits(self.schedule, tuple(sample.shape[1:]), None)
+            plan.check_fits(self.schedule, tuple(sample.shape[1:]), None, self.config.use_dynamic_shifting)
             self._link.check(plan.fitted_for)
         return plan
 
@@ -355,12 +362,11 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
             ours = {"eta": eta, "use_clipped_model_output": use_clipped_model_output, "generator": generator}
             options = stock.accepted(self._replaced.step, ours) | stock_options
             return super().step(model_output, timestep, sample, return_dict=return_dict, **options)
-        refuse_eta(eta)
         token_times = stock_options.pop("per_token_timesteps", None)
         if chosen := [name for name, value in stock_options.items() if value is not None]:
             raise ValueError(f"step's {chosen[0]} is not supported")
         stepping, limit = (
-            self._stepping_at(sample, timestep, generator),
+            self._stepping_at(sample, timestep, generator, eta),
             self._limited if self.limits_every_step else None,
         )
         if token_times is None:
@@ -369,7 +375,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
             outputs = self._step_tokens(stepping, model_output, sample, token_times)
         return DiffsampOutput(*outputs) if return_dict else outputs
 
-    def _stepping_at(self, sample: Tensor, timestep: Timestep, generator: Generators) -> Stepping:
+    def _stepping_at(self, sample: Tensor, timestep: Timestep, generator: Generators, eta: float) -> Stepping:
         timeline, stepping = self.timeline, self._stepping
         if stepping is not None and stepping.index < timeline.steps:
             stepping.check(timeline, timestep)
@@ -377,7 +383,7 @@ class DiffsampScheduler(SchedulerMixin, ConfigMixin):
         # A loop may run again without `set_timesteps`, as it can with DDIM.
         if stepping is not None and (timeline.steps == 1 or timeline.index_of(timestep) != 0):
             raise RuntimeError("the run is over; call set_timesteps to start another")
-        plan = self.plan_for(sample, timestep)
+        plan = self.plan_for(sample, timestep, eta)
         keys = generator_keys(generator, sample) if plan.noisy else None
         self._stepping = Stepping(
             timeline, plan, self.model_prediction, self.limits_every_step, sample, timestep, keys
@@ -408,9 +414,12 @@ def _blank(ours: type, replaced: str) -> Any:
     return object.__new__(_mixed(ours, replaced))
 
 
-def refuse_eta(eta: float) -> None:
-    if eta:
-        raise ValueError("eta is not supported; for fresh noise use method='midpoint' with segments")
+def _is_even_from_the_top(values: Any, count: int) -> bool:
+    """Many flow pipelines pass such a grid whenever their user gives none."""
+    times = np.array(values.tolist() if isinstance(values, Tensor) else values, dtype=np.float64)
+    times = times / count if times[0] > 1 else times
+    even = np.linspace(1, times[-1], len(times))
+    return np.allclose(times, even, rtol=0, atol=2e-3) and times[-1] <= 1 / len(times) + 2e-3
 
 
 def generator_keys(generator: Generators, sample: Tensor) -> Tensor | None:

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from diffsamp.diffusers import stock
 from diffsamp.diffusers.stock_grid import Grid, Request, stock_grid
-from diffsamp.methods import RANDOM_METHODS, drop_in_method, make_plan
+from diffsamp.methods import drop_in_method, make_plan
 from diffsamp.methods.grids import restarted, snapped
 from diffsamp.methods.randomized import SegmentedPlan
+from diffsamp.methods.registry import RANDOM_METHODS
 from diffsamp.plans import Plan
 from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
 from diffsamp.support.devices import upload
@@ -40,6 +41,8 @@ class Timeline:
 
     first = 0  # where the run starts
     _own: Plan | None = None  # the plan whose grid this is, where it is not the stock one
+    _restart: Plan | None = None
+    _eta = 0.0  # of the pipeline's call
 
     def __init__(self, scheduler: Any, schedule: NoiseSchedule, request: Request):
         config, self.stored = scheduler.config, scheduler.plan
@@ -51,7 +54,7 @@ class Timeline:
         free = not (request.has_grid or config.shift_terminal or config.keep_grid)
         chooses = free and (wide or random or config.keep_grid is False)
         if self.steps and (self.stored or random or chooses):
-            if chooses and not (self.stored or random or config.keep_grid is False):
+            if self.stored or (chooses and not (random or config.keep_grid is False)):
                 self._stock_levels = self.levels if self._stock_levels is None else self._stock_levels
             else:
                 self._stock_levels = None
@@ -112,13 +115,15 @@ class Timeline:
         ):
             grid = Grid(timesteps.cpu(), sigmas.cpu())
             if not all(map(torch.equal, grid, self._grid)):
-                self._grid, self._own, self.steps = grid, None, len(timesteps)
+                self._grid, self._own, self._restart, self.steps = grid, None, None, len(timesteps)
             self.timesteps, self.sigmas = timesteps, sigmas
 
     def _method_plan(self, levels: np.ndarray | None) -> Plan:
         config = self.config
         options = {} if config.segments is None else {"segments": config.segments}
         method = config.method or drop_in_method(self.steps)
+        if self._eta or config.eta is not None:
+            method, options = "ddim" if method == "ddim" else "sde", {"eta": self._eta or config.eta}
         steps = self.steps if levels is None else None
         return make_plan(self.schedule, method, steps, sigmas=levels, schedule_seed=config.seed, **options)
 
@@ -127,7 +132,10 @@ class Timeline:
         known = self._stock_levels
         if known is None or not 0 < index < self.steps:
             return
-        if self._own is None:
+        restart = self.stored and self.stored.restart_near(self.schedule, known[index], self.steps - index)
+        if restart:
+            known, self._restart = np.append(known[:index], restart.levels()), restart
+        elif self._own is None:
             nodes = restarted(self.levels[:-1], known[index], self.steps - index, self.schedule)
             known = np.concatenate([known[:index], nodes, self.levels[-1:]])
         self._own = self._stock_levels = None
@@ -135,10 +143,12 @@ class Timeline:
             known if self.timesteps.is_floating_point() else snapped(known, self.schedule.rounded())
         )
 
-    def plan_from(self, first: int, dtype: torch.dtype) -> Plan:
+    def plan_from(self, first: int, dtype: torch.dtype, eta: float = 0.0) -> Plan:
         """The plan of a run from that index, with latents of that dtype. It settles `schedule` too."""
         self.first, self._stock_levels = check_integer("begin_index", first, 0, self.steps - 1), None
-        times, sigmas = self._grid
+        if eta and (self.stored or self.config.method not in (None, "auto", "sde", "ddim")):
+            raise ValueError("eta adds fresh noise, which needs the method auto, sde or ddim, and no plan")
+        self._eta, (times, sigmas) = eta, self._grid
         if self.schedule.kind == "flow" and sigmas.max() > 1.001:  # Cosmos: its model is EDM's
             self.schedule = EDMSchedule(1e-4, float(sigmas.max()), bounded=False)
         coarse = self.schedule.kind == "flow" and dtype in (torch.float16, torch.bfloat16)
@@ -146,14 +156,22 @@ class Timeline:
         if coarse:
             self.schedule = self.schedule.rounded(partial(_cast_time, dtype))
         plan, levels = self._own, self.levels
-        if plan is not None and first and (plan.noisy or plan.processors > 1):
+        if (
+            first
+            and (whole := plan or self.stored)
+            and ((whole.noisy and not whole.path) or whole.processors > 1)
+        ):
             raise ValueError("a parallel plan, or a run with several segments, cannot start midway")
-        if first and self.stored:
-            warnings.warn("the plan starts from pure noise, so this partial run uses 'auto'", stacklevel=2)
+        if self._restart is not None and self._restart.rounds == self.steps - first:
+            plan = self._restart
+        elif first and self.stored:
+            if not self.stored.restarts:
+                message = "the plan starts from pure noise, so this partial run uses 'auto'"
+                warnings.warn(f"{message}; calibrate with img2img=True", stacklevel=2)
             plan = make_plan(self.schedule, sigmas=levels[first:])
         elif isinstance(plan, SegmentedPlan):
             plan = plan.on(self.schedule).from_round(first) if first or coarse else plan
-        elif plan is None or first or (coarse and not self.stored):
+        elif plan is None or first or eta or (coarse and not self.stored):
             # Some pipelines end with a call at no noise at all, which changes nothing.
             plan = self._method_plan(levels[first : first + 1 + max(1, int((levels[first:-1] > 0).sum()))])
         if coarse:

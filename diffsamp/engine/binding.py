@@ -88,6 +88,14 @@ class Binding:
                 self._exact(first, min(count, self.plan.rounds - first), keys, dtype), device, dtype
             )
 
+    def path(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The table of the plan's `path`."""
+        assert self.plan.path is not None
+        path = self.plan.path
+        return self.kept.get(
+            ("path", device), lambda: (upload(path.table[0], device), upload(path.table[1], device))
+        )
+
     def all_rounds(self, keys: Tensor | None, device: torch.device, dtype: torch.dtype) -> Block:
         whole = self.whole or self._exact(0, self.plan.rounds, keys, dtype)
         return _placed(whole, device, dtype)

@@ -1,11 +1,13 @@
 """Feeds a run with a model's outputs: batching, precision, compilation and CUDA graphs."""
 
+import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from diffsamp.engine.graphs import Graphs, Inputs, can_capture
 from diffsamp.engine.precision import PRECISIONS, lowered
@@ -15,6 +17,10 @@ from diffsamp.models.base import Call, Model
 from diffsamp.models.conditioning import Conditioning, select, tiled
 from diffsamp.models.modes import evaluating
 from diffsamp.support.errors import check_choice
+
+NO_GRADIENTS = (
+    "the model gives no gradient of its output; does it run under torch.no_grad, or outside PyTorch?"
+)
 
 _compiled = cache(torch.compile)
 
@@ -33,12 +39,13 @@ class Driver:
         compile: bool = False,
         graph: bool | None = None,
         group: "torch.distributed.ProcessGroup | None" = None,
+        differentiable: bool = False,
     ):
         check_choice("precision", precision, PRECISIONS)
         self.most_rows, self.compile, self.group = most_rows, compile, group
         self.graph = (model.replayable if graph is None else graph) and group is None
         self.autocast = None if precision == "fp32" else PRECISIONS[precision]
-        pure = model.replayable or self.graph
+        self.differentiable, pure = differentiable, (model.replayable or self.graph) and not differentiable
         self.model = lowered(model, self.autocast) if self.autocast and pure else model
 
     def caller(self, conditioning: Conditioning, count: int) -> Call:
@@ -65,6 +72,20 @@ class Driver:
         return lambda x, time: torch.cat([call(x[part], time[part]) for part, call in calls])
 
     def _at_once(self, conditioning: Conditioning, rows: int) -> Call:
+        call = self._direct(conditioning, rows)
+        return partial(self._checkpointed, call) if self.differentiable else call
+
+    def _checkpointed(self, call: Call, x: Tensor, time: Tensor) -> Tensor:
+        def compute(x: Tensor, time: Tensor) -> Tensor:
+            with evaluating(self.model.sources()):  # the backward pass comes after the run
+                return call(x.clone(), time.clone())
+
+        output = checkpoint(compute, x, time, use_reentrant=False)
+        if x.requires_grad and torch.is_grad_enabled() and not output.requires_grad:
+            raise ValueError(NO_GRADIENTS)
+        return output
+
+    def _direct(self, conditioning: Conditioning, rows: int) -> Call:
         if self.group is None and not self.compile:
             return self.model.caller(conditioning, rows)
         call = self._call_compiled if self.compile else self.model
@@ -94,7 +115,14 @@ class Driver:
     ) -> Tensor:
         """Take a fresh `run` to its samples. `watch` sees each round's outputs; `tick` follows it."""
         with evaluating(self.model.sources()):
-            return self._finish(run, conditioning, tick, watch)
+            return self.tapped(run.tap)._finish(run, conditioning, tick, watch)
+
+    def tapped(self, layer: int | None) -> "Driver":
+        if layer is None:
+            return self
+        driver = copy.copy(self)
+        driver.model = self.model.tapped(layer)
+        return driver
 
     def _finish(
         self,

@@ -46,10 +46,10 @@ class Frame:
 
     def trail(self, state: State) -> list[Tensor]:
         """See `Run.trail`."""
-        parts = [self._by_node(part) for part in (*reversed(state.history), state.x)]
+        parts = [self.by_node(part) for part in (*reversed(state.history), state.x)]
         return [node for part in parts[:-1] for node in part] + [parts[-1][0]]
 
-    def _by_node(self, x: Tensor) -> Tensor:
+    def by_node(self, x: Tensor) -> Tensor:
         """(node, sample, element), without leaving the bands' coordinates."""
         if self.bands is not None and self.nodes > 1:
             return x.permute(1, 2, 0)

@@ -6,6 +6,8 @@ from torch import Tensor
 from diffsamp.engine.binding import Binding
 from diffsamp.engine.run import Adopt
 from diffsamp.engine.stepper import TableRun
+from diffsamp.plans.path import mixed_noise
+from diffsamp_kernels.layout import NOISE
 
 
 class FusedStepper(TableRun):
@@ -29,6 +31,11 @@ class FusedStepper(TableRun):
         )
         self._ring = x.new_empty(self.plan.depth, *x.shape)
         self._fixed_numbers: Tensor | None = None
+        self._fixed_terms: list[Tensor] = []
+
+    def _terms(self) -> list[Tensor]:
+        """Of this round's noise."""
+        return [part[self.rounds] for part in self.binding.path(self.device)] if self.plan.path else []
 
     @property
     def numbers(self) -> Tensor:
@@ -54,7 +61,11 @@ class FusedStepper(TableRun):
         if self._fixed_numbers is None:  # the model may have kept its last input
             self._input = torch.empty_like(self._input)
         state, numbers, output = self._state, self.numbers.contiguous(), output.reshape(self._state.shape)
-        if self.bands is None:
+        if self.plan.path is not None and self.keys is not None:
+            advance(state, output, self._ring, numbers)
+            counters, weights = self._fixed_terms or self._terms()
+            self.shift(numbers[0, 0, NOISE] * mixed_noise(self.keys, counters, weights, state.shape[2]))
+        elif self.bands is None:
             advance(
                 state, output, self._ring, numbers, self.keys if self.plan.noisy else None, copy=self._input
             )
@@ -62,15 +73,28 @@ class FusedStepper(TableRun):
             advance(state, self.bands.forward(output), self._ring, numbers, band=self.bands.band)
             self._input.copy_(self.bands.inverse(state))
 
+    def exact_inputs(self) -> Tensor:
+        """`x`, in the state's precision."""
+        state = self._state if self.bands is None else self.bands.inverse(self._state)
+        return state.view(-1, *self.shape[1:])
+
+    def shift(self, change: Tensor) -> None:
+        change = change.reshape(self._state.shape)
+        self._state += change if self.bands is None else self.bands.forward(change)
+        self._input.copy_(self.exact_inputs().view_as(self._input))
+
     def count_round(self) -> None:
         super().count_round()
         if self._fixed_numbers is not None and self.rounds < self.plan.rounds:
             self._fixed_numbers.copy_(super().numbers)
+            for fixed, part in zip(self._fixed_terms, self._terms(), strict=True):
+                fixed.copy_(part)
 
     def move_into(self, adopt: Adopt) -> None:
         super().move_into(adopt)
+        self._fixed_terms = [adopt(f"terms {place}", part, True) for place, part in enumerate(self._terms())]
         self._input, self._state = adopt("input", self._input, True), adopt("state", self._state, True)
         self._ring, self._fixed_numbers = (
-            adopt("ring", self._ring, False),
+            adopt("ring", self._ring, self.rounds > 0),
             adopt("numbers", self.numbers, True),
         )

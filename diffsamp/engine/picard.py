@@ -37,7 +37,7 @@ class Sweeps(Run):
     ):
         super().__init__(binding, start, keys, input_dtype)
         self.width = self.nodes = width
-        self.fused = uses_triton(self.device, self.dtype)
+        self.fused = uses_triton(self.device, self.dtype) and self.plan.path is None  # the kernel knows none
         self._kernels: Any = sweep
         if self.fused:
             from diffsamp_kernels import sweep_triton
@@ -83,6 +83,8 @@ class Sweeps(Run):
     def _scanned(self, output: Tensor) -> Window:
         output, keys = self._enter(output), self.keys if self.plan.noisy else None
         window = self._kernels.measure_gains(self._window, output)
+        if self.plan.path is not None:
+            return sweep.scan(window, output, keys, None, self.binding.path(self.device))
         return self._kernels.scan(window, output, keys, self.bands and self.bands.band)
 
     def _fail(self, broken: Tensor) -> None:
@@ -170,7 +172,8 @@ class PaperSweeps(Sweeps):
         # With this gain, what a node stores does not follow its input.
         guide[..., layout.USUAL_GAIN] = -table[..., layout.FROM_INPUT] / table[..., layout.FROM_OUTPUT]
         self._window = self._window._replace(guide=guide)
-        self._stops = sorted({index + 1 for index in self.plan.noisy} | {self.plan.rounds})
+        segments = () if self.plan.path else self.plan.noisy
+        self._stops = sorted({index + 1 for index in segments} | {self.plan.rounds})
         self._open(self._window.swept[0])
 
     def _open(self, first: Tensor) -> None:

@@ -39,6 +39,7 @@ class Run(ABC):
     evaluations = 0  # of each sample, so far
     converged = True
     fused = False  # whether `launch` works in place, on buffers that a graph can own
+    tap: int | None = None  # the layer whose input it wants beside each prediction
     fixed_width = False  # whether every call must have as many rows as the first
 
     def __init__(self, binding: Binding, start: Tensor, keys: Tensor | None, input_dtype: torch.dtype | None):
@@ -47,7 +48,8 @@ class Run(ABC):
         self.input_dtype = input_dtype or self.dtype
         self.width = self.nodes = self.plan.processors  # the most in a call, and those in this round's
         self.keys = keys_from_noise(start) if keys is None and self.plan.stochastic else keys
-        self.bands = None if self.plan.bands is None else self.plan.bands.transform(self.device, self.dtype)
+        bands = self.plan.bands
+        self.bands = None if bands is None else bands.on(start.shape[1:]).transform(self.device, self.dtype)
 
     @property
     @abstractmethod
@@ -108,7 +110,7 @@ class Run(ABC):
     def graph_key(self) -> Hashable:
         """What a graph of `launch` fixes. Weights, schedules and seeds are data."""
         plan = self.plan
-        form = plan.depth, plan.per_sample, bool(plan.noisy), plan.bands
+        form = plan.depth, plan.per_sample, bool(plan.noisy), plan.bands, plan.path and max(plan.path.lengths)
         return type(self), self.shape, self.nodes, self.input_dtype, form
 
     def move_into(self, adopt: Adopt) -> None:

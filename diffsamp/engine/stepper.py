@@ -11,6 +11,7 @@ from diffsamp.engine.frame import Frame
 from diffsamp.engine.run import Run
 from diffsamp.engine.step import Row, State, step
 from diffsamp.models.base import Call, per_row
+from diffsamp.plans.path import mixed_noise
 from diffsamp_kernels.layout import SIGMA, TIME
 from diffsamp_kernels.random import normal, split
 
@@ -103,13 +104,32 @@ class Stepper(TableRun):
     def trail(self) -> list[Tensor]:
         return self._frame.trail(self.state)
 
+    def exact_inputs(self) -> Tensor:
+        """`x`, in the state's precision."""
+        return self._frame.leave(self.state.x, self.dtype)
+
+    def shift(self, change: Tensor) -> None:
+        self.state = State(self.state.x + self._frame.enter(change), self.state.history)
+
     def replace_inputs(self, x: Tensor) -> None:
         """Build on inputs that were edited since the last round, as inpainting does."""
         self.state, self._first_rows = State(self._frame.enter(x), self.state.history), None
 
+    def fresh_noise(self) -> Tensor:
+        """This round's, from the keys."""
+        keys, size = self.keys, math.prod(self.shape[1:])
+        assert keys is not None
+        if self.plan.path is None:
+            return normal(split(keys, self.rounds), size).reshape(self.shape)
+        counters, weights = self.binding.path(self.device)
+        used = slice(self.plan.path.lengths[self.rounds])
+        return mixed_noise(keys, counters[self.rounds, used], weights[self.rounds, used], size).reshape(
+            self.shape
+        )
+
     def launch(self, output: Tensor, noise: Tensor | None = None) -> None:
         if noise is None and self.keys is not None and self.rounds in self.plan.noisy:
-            noise = normal(split(self.keys, self.rounds), math.prod(self.shape[1:])).reshape(self.shape)
+            noise = self.fresh_noise()
         row = self._frame.row(self.numbers) if self._sliced is None else self._sliced.rows[self.rounds]
         self.state, self._first_rows = step(row, self.state, self._frame.enter(output), noise), None
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from diffsamp.engine.binding import Binding
 from diffsamp.engine.step import Row, State, step
+from diffsamp.plans.path import mixed_noise
 from diffsamp.schedules.predictions import conversions
 from diffsamp_kernels import layout
 from diffsamp_kernels.layout import BROKEN, MOVED, STILL, Window
@@ -71,7 +72,13 @@ def measure_gains(window: Window, output: Tensor) -> Window:
     )
 
 
-def scan(window: Window, output: Tensor, keys: Tensor | None, band: Tensor | None) -> Window:
+def scan(
+    window: Window,
+    output: Tensor,
+    keys: Tensor | None,
+    band: Tensor | None,
+    path: tuple[Tensor, Tensor] | None = None,
+) -> Window:
     """Step through the window, and judge each node."""
     (position, shift, _), (nodes, _, size) = window.cursor, output.shape
     index, depth = nodes_from(position, nodes), window.table.shape[2] - layout.WEIGHTS
@@ -80,7 +87,10 @@ def scan(window: Window, output: Tensor, keys: Tensor | None, band: Tensor | Non
     else:
         table = window.table[index.clamp(max=len(window.table) - 1)].movedim(-1, 1)
     noises: dict[int, Tensor] = {}
-    if keys is not None:
+    if keys is not None and path is not None:
+        counters, weights = (part[index.clamp(max=len(part) - 1)] for part in path)
+        noises = dict(enumerate(mixed_noise(keys, counters, weights, size)))
+    elif keys is not None:
         # Finding the few noisy nodes would make another device wait.
         noisy = table[:, layout.NOISE].flatten(1).any(1) if keys.is_cpu else slice(None)
         which = torch.arange(nodes, device="cpu")[noisy].tolist()

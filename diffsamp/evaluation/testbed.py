@@ -11,8 +11,9 @@ from torch import Tensor
 
 from diffsamp.evaluation.cache import SampleCache
 from diffsamp.evaluation.metrics import errors
+from diffsamp.evaluation.noisy_peers import noisy_peers
 from diffsamp.evaluation.peers import peers
-from diffsamp.evaluation.reference import converged, reference_steps
+from diffsamp.evaluation.reference import converged, converged_with_noise, reference_steps
 from diffsamp.models.base import Model
 from diffsamp.sampling import sample
 from diffsamp.support.devices import default_device, true_float32
@@ -36,9 +37,14 @@ class Entry:
 
 
 class Testbed:
-    """A model, test noise and its converged solutions. A network's peers and references are cached."""
+    """A model, test noise and its converged solutions. A network's peers and references are cached.
 
-    def __init__(self, model: Model, count: int = 64, seed: int = SEED, screened: int = SCREENED):
+    If `noisy`, the solutions and peers are those of the SDE with η = 1, on each sample's Brownian path.
+    """
+
+    def __init__(
+        self, model: Model, count: int = 64, seed: int = SEED, screened: int = SCREENED, noisy: bool = False
+    ):
         if model.shape is None:
             raise ValueError("the model must know the shape of a sample; pass shape= to wrap")
         self.model, self.seed = (
@@ -49,7 +55,9 @@ class Testbed:
         self.cache = SampleCache(model)
         # Cached in small blocks, so that screening and larger counts reuse each other's work.
         self.block = screened if self.cache.folder else count
-        self.reference = self.cached(f"reference {reference_steps(model)}", converged, count)
+        self.noisy = noisy
+        name = f"{'noisy ' * noisy}reference {reference_steps(model)}"
+        self.reference = self.cached(name, converged_with_noise if noisy else converged, count)
         self.negligible = NEGLIGIBLE * float(self.reference.std())  # smaller errors count as equal
 
     def cached(self, name: str, solve: Callable[[Model, Tensor], Tensor], count: int) -> Tensor:
@@ -67,7 +75,7 @@ class Testbed:
 
     def peers(self, steps: int, finalists: int = FINALISTS) -> list[Entry]:
         """Every peer, best first. On a network, only the best few of a first block run on all the noise."""
-        solvers = peers(self.model.schedule)
+        solvers = noisy_peers() if self.noisy else peers(self.model.schedule)
 
         def run(name: str, count: int) -> Entry:
             try:
@@ -84,7 +92,7 @@ class Testbed:
 
     def ours(self, name: str, **settings: Any) -> Entry:
         with true_float32():
-            result = sample(self.model, noise=self.noise, seed=self.seed, **settings)
+            result = sample(self.model, noise=self.noise, seed=None if self.noisy else self.seed, **settings)
         return self._entry(name, False, result.rounds, result.evaluations, result.samples)
 
 

@@ -2,19 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.methods import auto, midpoint, paper, references
-from diffsamp.methods.grids import checked_grid, named_grid, plain_rounds, starts_with_a_leap, usual_grid
+from diffsamp.methods.grids import checked_grid, named_grid, plain_rounds, starts_with_a_leap
+from diffsamp.methods.registry import GRID_METHODS, RANDOM_METHODS, check_method, grid_method
 from diffsamp.plans import Plan, TablePlan
+from diffsamp.plans.noisy import NoisyPlan
 from diffsamp.schedules import PURE_NOISE, DiscreteSchedule, NoiseSchedule
-from diffsamp.support.errors import check_choice, check_integer
+from diffsamp.support.errors import check_integer
 from diffsamp.support.seeds import run_key
 
 DEFAULT_STEPS = 20
@@ -23,20 +23,7 @@ MOST_STEPS = 1_000_000
 CRAMPED = 20  # a round this many times shorter than the next, in log σ, nearly repeats its level
 
 
-class GridMethod(NamedTuple):
-    build: Callable[..., TablePlan]  # (strictly descending sigmas, schedule, **options)
-    default_grid: Callable[[NoiseSchedule, int], np.ndarray]
-
-
-GRID_METHODS = {
-    "auto": GridMethod(auto.auto, auto.auto_grid),
-    "ddim": GridMethod(references.ddim, partial(usual_grid, "log")),
-    "dpm++2m": GridMethod(references.dpm_solver_2m, partial(usual_grid, "log")),
-    "unipc": GridMethod(references.unipc, partial(usual_grid, "log")),
-    "ipndm": GridMethod(references.ipndm, partial(usual_grid, "karras")),
-}
-RANDOM_METHODS: dict[str, Callable[..., Plan]] = {"midpoint": midpoint.midpoint, "paper": paper.paper}
-METHODS = (*GRID_METHODS, *RANDOM_METHODS)
+METHODS = (*GRID_METHODS, "sde", *RANDOM_METHODS)
 
 
 class MethodOptions(TypedDict, total=False):
@@ -46,6 +33,7 @@ class MethodOptions(TypedDict, total=False):
     grid: str | None
     schedule_seed: int | None
     order: int
+    eta: float
     segments: int
     c0: float
     c1: float
@@ -73,9 +61,10 @@ def make_plan(
             methods take from it their range and their number of calls.
         grid: "time", "karras" or "log", in place of a deterministic method's own grid.
         schedule_seed: makes a random method draw one schedule for all samples, from this seed.
-        options: `order` (unipc, ipndm), `segments` (midpoint, paper), `c0` and `c1` (paper).
+        options: `eta` (sde, ddim), `order` (unipc, ipndm), `segments` (midpoint, paper),
+            `c0` and `c1` (paper).
     """
-    check_choice("method", method, METHODS)
+    check_method(method)
     levels = None if sigmas is None else checked_grid(sigmas, schedule)
     if levels is not None and (steps not in (None, len(levels) - 1) or grid is not None):
         raise ValueError(
@@ -89,8 +78,10 @@ def make_plan(
         coarse = schedule.steep or (isinstance(schedule, DiscreteSchedule) and len(schedule.sigmas) < 1000)
         schedule = schedule.for_steps(steps) if coarse and levels is None else schedule
         return RANDOM_METHODS[method](schedule, steps, shared, levels, **options)
-    _check_options(method, GRID_METHODS[method].build, options)
-    key = method, steps, None if levels is None else levels.tobytes(), grid, repr(options)
+    if method == "sde" and options == {"eta": 0}:
+        method, options = "auto", {}
+    _check_options(method, grid_method(method).build, options)
+    key = grid_method(method), steps, None if levels is None else levels.tobytes(), grid, repr(options)
     return schedule.kept.get(key, lambda: _grid_plan(schedule, method, steps, levels, grid, **options))
 
 
@@ -101,8 +92,8 @@ def _grid_plan(
     given: np.ndarray | None,
     grid: str | None,
     **options: Any,
-) -> TablePlan:
-    build, default_grid = GRID_METHODS[method]
+) -> Plan:
+    build, default_grid = grid_method(method)
     chosen = given is None and grid is None
     if given is not None:
         sigmas = given
@@ -110,19 +101,46 @@ def _grid_plan(
         sigmas = named_grid(grid, schedule, steps)
     else:
         sigmas = default_grid(schedule.for_steps(steps), steps)
+    if method not in METHODS:
+        return _added_plan(method, checked_grid(sigmas, schedule), steps, schedule, options)
     # Before a leap, a predicted noise says nothing of the data. Models that reach pure noise predict more.
     blind = schedule.sigma_max < PURE_NOISE and starts_with_a_leap(sigmas)
     # The references follow their papers on any grid that the caller sets.
-    plain = plain_rounds(schedule, blind) if chosen or method == "auto" else 0
+    plain = plain_rounds(schedule, blind) if chosen or method in ("auto", "sde") else 0
+    if plain and blind and steps - 1 - plain <= plain:  # too few rounds to recover from the leap's error
+        plain = steps
     runs = {a: build(sigmas[a : b + 1], schedule, **options) for a, b in _stretches(sigmas, blind, plain)}
     depth = max((run.depth for run in runs.values()), default=1)
     carry, weights = torch.ones(steps, dtype=torch.float64), torch.zeros(steps, depth, dtype=torch.float64)
+    noise = np.zeros(steps)
     for first, run in runs.items():
-        carry[first : first + run.rounds] = run.carry[:, 0]
-        weights[first : first + run.rounds, : run.depth] = run.weights[:, 0, :, 0]
-    return TablePlan.sequential(
+        own, rounds = run.at(np.arange(run.rounds)[:, None]), slice(first, first + run.rounds)
+        carry[rounds], noise[rounds] = own.carry.flatten(), own.noise.flatten()
+        weights[rounds, : run.depth] = own.weights.flatten(1)
+    table = TablePlan.sequential(
         sigmas, carry, weights, next((run.basis for run in runs.values()), (1.0, 0.0))
     )
+    return NoisyPlan(table, noise, options.get("eta", 1.0)) if noise.any() else table
+
+
+def _added_plan(
+    method: str, sigmas: np.ndarray, steps: int, schedule: NoiseSchedule, options: dict[str, Any]
+) -> Plan:
+    """Somebody else's method runs as they wrote it."""
+    if len(sigmas) != steps + 1:
+        raise ValueError(
+            f"the grid of method {method!r} has {len(sigmas)} levels, where {steps} steps need {steps + 1}"
+        )
+    plan = grid_method(method).build(sigmas.copy(), schedule, **options)
+    if (
+        not isinstance(plan, TablePlan | NoisyPlan)
+        or plan.processors > 1
+        or not np.array_equal(plan.levels(), sigmas)
+    ):
+        raise ValueError(
+            f"method {method!r} must give a sequential TablePlan or NoisyPlan on the levels that it gets"
+        )
+    return plan
 
 
 def _stretches(sigmas: np.ndarray, blind: bool, plain: int) -> Iterator[tuple[int, int]]:
@@ -151,7 +169,7 @@ def chosen_plan(
 ) -> Plan:
     """The plan that a caller gave, or asked for by method."""
     for name in options:
-        if name not in MethodOptions.__annotations__:
+        if name not in MethodOptions.__annotations__ and method in (None, *METHODS):
             raise TypeError(f"unexpected keyword argument {name!r}")
     if plan is None:
         return make_plan(schedule, "auto" if method is None else method, steps, **options)

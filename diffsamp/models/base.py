@@ -110,6 +110,13 @@ class Model(ABC):
         offset, scale = (upload(part, samples.device, samples.dtype) for part in self.units)
         return offset + scale * samples
 
+    def encode(self, data: Tensor) -> Tensor:
+        """The inverse of `decode`. A constant column has no scale."""
+        if self.units is None:
+            return data
+        offset, scale = (upload(part, data.device) for part in self.units)
+        return ((data - offset) / scale.where(scale > 0, 1)).float()
+
     def undecoded(self) -> Self:
         """This model with its samples left on the network's scale, as its states are."""
         model = copy.copy(self)
@@ -119,6 +126,27 @@ class Model(ABC):
     def unclipped(self) -> Self:
         """This model with its network's outputs as they are."""
         return self
+
+    def stock_levels(self, steps: int) -> Tensor:
+        """σ at each call of the sampler that such a model comes with."""
+        return self.schedule.uniform_in_time(steps + 1)[:-1]
+
+    def stock_scheduler(self) -> Any:
+        """The diffusers scheduler that it came with, if any."""
+        return None
+
+    def with_timesteps(self, scheduler: Any, steps: int) -> Any:
+        """A copy of a diffusers scheduler, set for that many steps of this model."""
+        scheduler = copy.deepcopy(scheduler)
+        scheduler.set_timesteps(steps)
+        return scheduler
+
+    def with_guidance(self, guidance: float) -> Self:
+        raise ValueError("this model has no guidance")
+
+    def tapped(self, layer: int) -> Self:
+        """This model, with the input of one of its network's layers after each row's flat prediction."""
+        raise TypeError("heads need a network, from diffsamp.wrap or diffsamp.load")
 
     def default_rows(
         self, shape: tuple[int, ...], device: torch.device | None = None, wanted: float = math.inf

@@ -50,7 +50,7 @@ def check_rows(conditioning: Conditioning, count: int) -> None:
             if tensor.shape[0] != count and tensor.shape[0] != 1:
                 raise ValueError(
                     f"conditioning {name!r} has {tensor.shape[0]} rows, but there are {count} samples; "
-                    "give one row a sample, or one row for all"
+                    "give one row for all, or one for each sample or for each of equal groups of them"
                 )
 
 
@@ -103,4 +103,27 @@ def _unjoinable(name: str) -> ValueError:
     return ValueError(
         f"conditional and unconditional {name!r} cannot share one call: they must have the same names, "
         "and whatever differs must be tensors of one shape with a row a sample"
+    )
+
+
+def spread(conditioning: Conditioning, count: int) -> Any:
+    """For `count` samples: each of fewer rows is repeated, for consecutive samples."""
+    sizes = [
+        tensor.shape[0]
+        for tensor in tensors(conditioning)
+        if tensor.shape[0] != count and tensor.shape[0] != 1
+    ]
+    if not sizes:
+        return conditioning
+    rows = sizes[0]
+    if not rows or count % rows or any(tensor.shape[0] not in (1, rows) for tensor in tensors(conditioning)):
+        check_rows(conditioning, count)
+    repeated: dict[int, Tensor] = {}  # as in `placed`
+    return map_tensors(
+        lambda each: (
+            each
+            if each.shape[0] == 1
+            else repeated.setdefault(id(each), each.repeat_interleave(count // rows, 0))
+        ),
+        conditioning,
     )

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from diffsamp.models.base import Call, Model, per_row
 from diffsamp.models.conditioning import Conditioning, expand, join
+from diffsamp.models.last_layer import layers_of, with_features
 from diffsamp.models.placement import compute_dtype, execution_device
 from diffsamp.schedules import NoiseSchedule
 from diffsamp.schedules.predictions import to_denoised
@@ -40,6 +41,7 @@ class Network(Model):
 
     _device: torch.device | None = None
     _input_dtype: torch.dtype | None = None
+    _tap: tuple[nn.Module, ...] = ()  # in a tuple, since it is no further source
 
     def __init__(
         self,
@@ -79,6 +81,11 @@ class Network(Model):
         if guidance != 1:
             model.conditioning["unconditional"] = unconditional
         return model
+
+    def with_guidance(self, guidance: float) -> Self:
+        return self.conditioned(
+            self.conditioning["conditional"], self.conditioning.get("unconditional"), guidance
+        )
 
     def argument_names(self) -> list[str]:
         names = list(self.conditioning["conditional"])
@@ -126,7 +133,15 @@ class Network(Model):
             wide = output.to(torch.promote_types(x.dtype, torch.float32)).unflatten(0, (2, -1))
             return torch.lerp(wide[1], wide[0], guidance)
 
-        return call if self.clip is None else partial(self._clipped, call, self.clip)
+        turned = self._predicts == "flow" and not self.schedule.noise_at
+        signed: Call = (lambda x, time: -call(x, time)) if turned else call
+        limited = signed if self.clip is None else partial(self._clipped, signed, self.clip)
+        return partial(with_features, limited, self._tap[0], guidance) if self._tap else limited
+
+    def tapped(self, layer: int) -> Self:
+        model = copy.copy(self)
+        model._tap = (layers_of(self.fn)[layer][1],)
+        return model
 
     def _clipped(self, call: Call, bound: float, x: Tensor, time: Tensor) -> Tensor:
         sigma = per_row(self.schedule.sigma(time), x)

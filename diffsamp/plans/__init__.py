@@ -19,7 +19,9 @@ import torch
 from torch import Tensor
 
 from diffsamp.plans.bands import Bands
-from diffsamp.plans.fitted import FittedFor
+from diffsamp.plans.fitted import FittedFor, Least
+from diffsamp.plans.path import Path
+from diffsamp.plans.refinement import Refinement
 from diffsamp.plans.sealed import Sealed
 from diffsamp.plans.signature import Signature
 from diffsamp.schedules import NoiseSchedule
@@ -52,8 +54,10 @@ class Plan(ABC):
     processors = 1
     bands: Bands | None = None
     fitted_for: FittedFor | None = None
+    restarts: tuple["TablePlan", ...] = ()
     per_sample = False  # whether each sample draws its own nodes
     noisy: frozenset[int] = frozenset()  # the rounds that end by injecting noise
+    path: Path | None = None  # where that noise comes from, if not from each round's own counter
     kept: Memo  # its rounds in each model's units
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
@@ -88,11 +92,15 @@ class Plan(ABC):
         return schedule.alpha(sigma)
 
     def check_fits(
-        self, schedule: NoiseSchedule, shape: tuple[int, ...] | None, guidance: float | None
+        self,
+        schedule: NoiseSchedule,
+        shape: tuple[int, ...] | None,
+        guidance: float | None,
+        any_shift: bool = False,
     ) -> None:
         """Refuse a model that the plan was not fitted for. None skips that part of the check."""
         if self.fitted_for is not None:
-            self.fitted_for.check_schedule(schedule)
+            self.fitted_for.check_schedule(schedule, any_shift)
             if shape is not None:
                 self.fitted_for.check_shape(shape)
             if guidance is not None:
@@ -102,6 +110,17 @@ class Plan(ABC):
     def signature(self) -> Signature | None:
         """What its runs are compared with, to notice a model that it does not suit."""
         return None if self.fitted_for is None else self.fitted_for.signature
+
+    def restart_near(self, schedule: NoiseSchedule, sigma: float, rounds: int | None = None) -> "Plan | None":
+        """The plan that was fitted for a run from level σ, to within half of one of this plan's steps."""
+
+        def distance(plan: Plan) -> float:
+            first, second, low, high = schedule.time(torch.tensor([plan.levels()[0], sigma, *ends])).tolist()
+            return abs((first - second) / (high - low)) * self.rounds
+
+        ends = schedule.sigma_min, schedule.sigma_max
+        near = (plan for plan in self.restarts if rounds in (None, plan.rounds) and distance(plan) <= 0.5)
+        return min(near, key=distance, default=None)
 
     def unchecked(self) -> Self:
         """This plan, to run on any model with the schedule, shape and guidance that it was fitted for."""
@@ -142,6 +161,8 @@ class TablePlan(Plan):
     fitted_for: FittedFor | None = None
     report: Mapping[str, float] = field(default_factory=dict)  # what calibration measured
     bands: Bands | None = None
+    refinement: Refinement | None = None  # a better way for the weights that it was fitted on
+    restarts: tuple["TablePlan", ...] = ()  # for runs that start midway, each with fewer rounds
 
     def __post_init__(self) -> None:
         sigmas, carry, weights = self._tables
@@ -160,6 +181,10 @@ class TablePlan(Plan):
         traits = 2 * min(rounds, depth - 1) * nodes + 1
         if self.signature and not len(self.signature.centre) == len(self.signature.spread) == traits:
             raise ValueError(f"the signature of a plan of this form must have {traits} traits")
+        if (refinement := self.refinement) is not None:
+            own = refinement.table.rounds - 1, refinement.table.processors, refinement.mean.shape
+            if self.fitted_for is None or own != (rounds, nodes, self.fitted_for.shape):
+                raise ValueError("the refinement does not match the plan's rounds and samples")
         vars(self).update(rounds=rounds, processors=nodes, depth=depth)
 
     @property
@@ -185,7 +210,19 @@ class TablePlan(Plan):
         return Rounds(sigmas[rounds], sigmas[rounds + 1], carry, weights, torch.zeros_like(carry))
 
     def unchecked(self) -> Self:
-        return replace(self, fitted_for=self.fitted_for and replace(self.fitted_for, signature=None))
+        refinement = self.refinement and replace(self.refinement, table=self.refinement.table.unchecked())
+        fitted_for = self.fitted_for and replace(self.fitted_for, signature=None)
+        return replace(self, fitted_for=fitted_for, refinement=refinement)
+
+    def without_heads(self) -> Self:
+        """The plan as the scheduler runs it: with neither heads nor a free first step."""
+        if self.refinement is None:
+            return self
+        report = {name: value for name, value in self.report.items() if not name.startswith("plain_")}
+        plain = {
+            name.removeprefix("plain_"): value for name, value in self.report.items() if name not in report
+        }
+        return replace(self, refinement=None, report=report | plain)
 
     def to_record(self) -> dict[str, Any]:
         """The plan as plain JSON values."""
@@ -195,9 +232,12 @@ class TablePlan(Plan):
         fitted_for = self.fitted_for and {
             name: value for name, value in asdict(self.fitted_for).items() if value is not None
         }
-        record = {
+        parts: dict[str, Any] = {"refinement": self.refinement.to_record()} if self.refinement else {}
+        parts |= {"restarts": [plan.to_record() for plan in self.restarts]} if self.restarts else {}
+        later = parts or (self.fitted_for and self.fitted_for.least)
+        record: dict[str, Any] = {
             "format": files.FORMAT,
-            "version": files.VERSION if self.signature else 1,  # which earlier releases can read
+            "version": 3 if later else 2 if self.signature else 1,  # the lowest, for earlier releases to read
             "fitted_for": fitted_for,
             "bands": self.bands and {"axes": self.bands.axes.tolist(), "rings": self.bands.rings},
         }
@@ -208,7 +248,7 @@ class TablePlan(Plan):
             "carry": carry,
             "weights": weights,
         }
-        return files.checked(record).model_dump(mode="json", exclude_unset=True)
+        return files.checked(record | parts).model_dump(mode="json", exclude_unset=True)
 
     @classmethod
     def from_record(cls, record: Any) -> "TablePlan":
@@ -218,11 +258,18 @@ class TablePlan(Plan):
         fitted_for = None
         if (stored := file.fitted_for) is not None:
             signature = None if stored.signature is None else Signature(**dict(stored.signature))
-            fitted_for = FittedFor(stored.schedule, stored.sigmas, stored.shape, stored.guidance, signature)
+            least = None if stored.least is None else Least(**dict(stored.least))
+            fitted_for = FittedFor(
+                stored.schedule, stored.sigmas, stored.shape, stored.guidance, signature, least
+            )
         bands = (
             Bands(fitted_for.shape, file.bands.axes, file.bands.rings) if fitted_for and file.bands else None
         )
-        return cls(file.sigmas, file.carry, file.weights, file.basis, fitted_for, file.report, bands)
+        refinement = None
+        if file.refinement is not None:
+            refinement = Refinement.from_record(cls.from_record(file.refinement.table), file.refinement)
+        tables, restarts = (file.sigmas, file.carry, file.weights), tuple(map(cls.from_record, file.restarts))
+        return cls(*tables, file.basis, fitted_for, file.report, bands, refinement, restarts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, atomically."""

@@ -5,6 +5,7 @@ basis. Coefficients are grouped by axis and by distance from zero frequency, bot
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -76,6 +77,7 @@ class Bands:
     shape: tuple[int, ...]
     axes: Sealed = Sealed()  # orthonormal rows, strongest first
     rings: int = RINGS
+    fitted: "Bands | None" = None  # on samples of another size: those whose frequencies and numbers it takes
     _placed: Memo = field(default_factory=Memo, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -91,24 +93,40 @@ class Bands:
         """Bands for these samples, or None if they are not image-like."""
         if samples.ndim < 4 or samples.shape[1] > MOST_CHANNELS:
             return None
-        colours = samples.transpose(0, 1).flatten(1).cpu().double().numpy()
-        return cls(tuple(samples.shape[1:]), np.linalg.eigh(colours @ colours.T)[1].T[::-1].copy())
+        moments = sum(colours @ colours.T for each in samples for colours in [each.flatten(1).cpu().double()])
+        return cls(tuple(samples.shape[1:]), np.linalg.eigh(np.asarray(moments))[1].T[::-1].copy())
 
-    @property
-    def band(self) -> np.ndarray:
-        """The band of each coefficient. Stored plans depend on this numbering."""
-        channels, *_, height, width = self.shape
-        longest = max(height, width)
+    def on(self, shape: Sequence[int]) -> "Bands":
+        """The same bands of frequency, in cycles a pixel, for samples of another size."""
+        shape = tuple(shape)
+        if shape == self.shape:
+            return self
+        return self._placed.get(shape, lambda: Bands(shape, self.axes, self.rings, self))
+
+    def _labels(self) -> np.ndarray:
+        """Of each (channel, height, width): its colour group, and its ring."""
+        (channels, *_, height, width), longest = self.shape, max((self.fitted or self).shape[-2:])
         radius = longest * np.hypot(np.arange(height)[:, None] / height, np.arange(width) / width)
         # The offset keeps radii off the boundaries, where rounding could decide.
         ring = (self.rings * np.log1p(radius) / math.log(2 + 1.5 * longest) + 1e-6).astype(np.int64)
         group = np.array([(axis + 1).bit_length() - 1 for axis in range(channels)])
-        labels = group.reshape(-1, *[1] * (len(self.shape) - 1)) * self.rings + ring
-        return np.unique(np.broadcast_to(labels, self.shape).ravel(), return_inverse=True)[1]
+        return group[:, None, None] * self.rings + ring
 
     @cached_property
+    def _known_labels(self) -> np.ndarray:
+        return np.unique((self.fitted or self)._labels())
+
+    @property
+    def band(self) -> np.ndarray:
+        """The band of each coefficient. Stored plans depend on this numbering."""
+        # A ring that is empty at the fitted size joins the one below it.
+        band = np.searchsorted(self._known_labels, self._labels(), "right") - 1
+        middle = tuple(range(1, len(self.shape) - 2))
+        return np.broadcast_to(np.expand_dims(band, middle), self.shape).flatten()
+
+    @property
     def count(self) -> int:
-        return int(self.band.max()) + 1
+        return len(self._known_labels)
 
     def transform(self, device: torch.device, dtype: torch.dtype) -> Transform:
         def make() -> Transform:

@@ -12,9 +12,11 @@ from diffsamp.plans.fitted import PROBES
 from diffsamp.support.files import write_text
 from diffsamp.support.records import Record
 
-FORMAT, VERSION = "diffsamp-plan", 2
+FORMAT, VERSION = "diffsamp-plan", 3
 MOST_BYTES = 64 * 2**20
 MOST_ELEMENTS = 2**27
+
+Shape = tuple[Annotated[int, Field(gt=0)], ...]
 
 
 class SignatureRecord(Record):
@@ -24,12 +26,18 @@ class SignatureRecord(Record):
     rescale: float
 
 
+class LeastRecord(Record):
+    shape: Shape
+    guidance: float
+
+
 class FittedRecord(Record):
     schedule: Literal["vp", "edm", "flow"]
     sigmas: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=PROBES, max_length=PROBES)]
-    shape: tuple[Annotated[int, Field(gt=0)], ...]
+    shape: Shape
     guidance: float
     signature: SignatureRecord | None = None  # from version 2
+    least: LeastRecord | None = None  # from version 3
 
 
 class BandsRecord(Record):
@@ -37,9 +45,21 @@ class BandsRecord(Record):
     rings: Annotated[int, Field(ge=1, le=256)]
 
 
+class HeadsRecord(Record):
+    layer: Annotated[int, Field(ge=0)]
+    features: Shape
+
+
+class RefinementRecord(Record):
+    table: dict[str, Any]
+    weights: str
+    heads: HeadsRecord | None
+    tensors: str
+
+
 class PlanFile(Record):
     format: Literal["diffsamp-plan"]
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     fitted_for: FittedRecord | None
     report: dict[str, float]
     basis: tuple[float, float]
@@ -48,19 +68,24 @@ class PlanFile(Record):
     # One more dimension with bands.
     carry: list[list[float]] | list[list[list[float]]]
     weights: list[list[list[list[float]]]] | list[list[list[list[list[float]]]]]
+    # From version 3.
+    refinement: RefinementRecord | None = None
+    restarts: list[dict[str, Any]] = Field(default_factory=list)
 
 
 def checked(record: Any) -> PlanFile:
     """A ValueError says what is wrong with anything but a plan's plain JSON values."""
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise ValueError(f'it does not say "format": "{FORMAT}"')
-    if record.get("version") not in (1, VERSION):
+    if record.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"its format version is {record.get('version')!r}, and this release reads up to {VERSION}"
         )
     file = PlanFile.checked(record, "bad field")
     if file.bands and (file.fitted_for is None or math.prod(file.fitted_for.shape) > MOST_ELEMENTS):
         raise ValueError("a plan with bands needs the shape that it was fitted for, of a usable size")
+    if (fitted := file.fitted_for) and fitted.least and len(fitted.least.shape) != len(fitted.shape):
+        raise ValueError("its least and its largest shape differ in their dimensions")
     if len(file.sigmas) > 1 and any([0.0] <= file.sigmas[0][:1] < later[:1] for later in file.sigmas[-2:]):
         raise ValueError("its noise levels rise; they must descend")
     return file

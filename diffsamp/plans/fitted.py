@@ -21,12 +21,21 @@ def _named(kind: str, sigmas: tuple[float, ...]) -> str:
 
 
 @dataclass(frozen=True)
+class Least:
+    """The other end of a portable plan's range."""
+
+    shape: tuple[int, ...]
+    guidance: float
+
+
+@dataclass(frozen=True)
 class FittedFor:
     schedule: str
     sigmas: tuple[float, ...]
     shape: tuple[int, ...]
     guidance: float
     signature: Signature | None = None
+    least: Least | None = None  # with this, `shape` and `guidance` are the most that it serves
 
     @classmethod
     def of(
@@ -38,7 +47,9 @@ class FittedFor:
     ) -> Self:
         return cls(schedule.kind, _probes(schedule), tuple(shape), float(guidance), signature)
 
-    def check_schedule(self, schedule: NoiseSchedule) -> None:
+    def check_schedule(self, schedule: NoiseSchedule, any_shift: bool = False) -> None:
+        if (self.least or any_shift) and schedule.kind == self.schedule == "flow":
+            return  # a shift only moves grids, and pipelines change it with the size and the steps
         probes = schedule.kept.get("probes", lambda: _probes(schedule))
         # Half-precision betas move the top level by a percent.
         if schedule.kind != self.schedule or any(
@@ -50,14 +61,25 @@ class FittedFor:
             )
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        if tuple(shape) != self.shape:
-            raise UnsuitedPlanError(
-                f"the plan was fitted for samples of shape {self.shape}, not {tuple(shape)}"
-            )
+        least, shape = (self.least or self).shape, tuple(shape)
+        within = len(shape) == len(least) and all(
+            a <= n <= b for a, n, b in zip(least, shape, self.shape, strict=True)
+        )
+        if not within:
+            fitted = self.shape if least == self.shape else f"{least} to {self.shape}"
+            raise UnsuitedPlanError(f"the plan was fitted for samples of shape {fitted}, not {shape}")
+
+    @property
+    def guidance_range(self) -> str:
+        least = (self.least or self).guidance
+        return f"{least:g}" if least == self.guidance else f"{least:g} to {self.guidance:g}"
 
     def check_guidance(self, guidance: float) -> None:
-        if not math.isclose(guidance, self.guidance, rel_tol=1e-6):
-            raise UnsuitedPlanError(f"the plan was fitted for guidance {self.guidance:g}, not {guidance:g}")
+        nearest = min(max(guidance, (self.least or self).guidance), self.guidance)
+        if not math.isclose(guidance, nearest, rel_tol=1e-6):
+            raise UnsuitedPlanError(
+                f"the plan was fitted for guidance {self.guidance_range}, not {guidance:g}"
+            )
 
     def check_rescale(self, rescale: float) -> None:
         if self.signature and not math.isclose(rescale, self.signature.rescale, rel_tol=1e-6):

@@ -11,12 +11,25 @@ from diffsamp.engine.driver import Driver
 from diffsamp.models.base import Model
 from diffsamp.models.conditioning import Conditioning
 from diffsamp.models.fingerprint import fingerprint
+from diffsamp.models.last_layer import layers_of
+from diffsamp.models.network import Network
 from diffsamp.plans import Plan
+from diffsamp.plans.refined import RefinedPlan
 from diffsamp.plans.signature import Signature
 from diffsamp.sampling.trial import Trial
 from diffsamp.support.memo import Memo
 
 REMEMBERED = 64
+
+
+def best_form(plan: Plan, model: Model) -> Plan:
+    """`plan` as refined for the weights that it was fitted on, if `model` is a network that has those."""
+    refinement = getattr(plan, "refinement", None)
+    if refinement is None or not isinstance(model, Network) or fingerprint(model) != refinement.weights:
+        return plan
+    if refinement.heads and refinement.heads.layer >= len(layers_of(model.fn)):
+        return plan
+    return plan.kept.get("refined", lambda: RefinedPlan(refinement))
 
 
 class Guard:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Literal, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -16,14 +17,17 @@ from diffsamp.engine.driver import Driver
 from diffsamp.engine.run import require_finite
 from diffsamp.engine.widths import round_seconds, sweep_if_quicker
 from diffsamp.methods import MethodOptions, chosen_plan
-from diffsamp.models.base import Model, check_model
+from diffsamp.methods.midway import midway_plan
+from diffsamp.models.base import Model, check_model, per_row
 from diffsamp.models.conditioning import Conditioning, placed, select
 from diffsamp.plans import Plan
 from diffsamp.plans.signature import traits_of
-from diffsamp.sampling.guard import Guard
-from diffsamp.sampling.request import Request, pieces
+from diffsamp.sampling.guard import Guard, best_form
+from diffsamp.sampling.request import Request, check_data, pieces
 from diffsamp.sampling.results import Preview, Result
+from diffsamp.support.devices import upload
 from diffsamp.support.errors import ConvergenceWarning, ModelOutputError, check_integer, check_positive
+from diffsamp.support.seeds import keys_from_noise
 
 CPU_SCHEDULES = 2**14  # a chunk's random schedules; more would not stay in a core's cache
 MOST_SWEPT_ROUNDS = 2**20  # sweeps tabulate every round of a chunk's random schedules
@@ -36,7 +40,7 @@ class Sampler:
 
     Args:
         steps: model calls of a sequential run (default 20).
-        method: auto (the default), midpoint, paper, ddim, dpm++2m, unipc or ipndm.
+        method: auto (the default), sde, midpoint, paper, ddim, dpm++2m, unipc or ipndm.
         plan: a calibrated or stored plan, in place of `method` and `steps`. One that does not suit the model
             raises `UnsuitedPlanError`.
         processors: noise levels evaluated in one batched call. "auto" measures, once for each model and
@@ -52,6 +56,9 @@ class Sampler:
             for a wrapped one that has no Python side effects.
         check_finite: look for NaN at the end of each chunk. That and a calibrated plan's check are all that
             a sequential run waits for.
+        strength: from 0 to 1, how far toward pure noise a `start` is taken. `steps` calls bring it back.
+        differentiable: let gradients reach the noise, `start`, the conditioning and the network. Each call
+            is computed again in the backward pass, so that only one call's activations are held at a time.
         options: for the method; see `make_plan`.
     """
 
@@ -73,11 +80,18 @@ class Sampler:
         compile: bool = False,
         graph: bool | None = None,
         check_finite: bool = True,
+        strength: float | None = None,
+        differentiable: bool = False,
         **options: Unpack[MethodOptions],
     ):
         self.model = check_model(model)
-        self.plan = plan = chosen_plan(model.schedule, plan, method, steps, options)
-        self.measures = processors == "auto" and plan.processors == 1
+        if strength is None:
+            plan = chosen_plan(model.schedule, plan, method, steps, options)
+        else:
+            plan = midway_plan(model.schedule, strength, plan, method, steps, options)
+        self.plan, self.strength, self.differentiable = plan, strength, differentiable
+        self._has_grid = options.get("sigmas") is not None
+        self.measures = processors == "auto" and plan.processors == 1 and not differentiable
         if processors == "auto":
             if sweeps is not None:
                 raise ValueError("sweeps needs a number of processors, not 'auto'")
@@ -89,12 +103,16 @@ class Sampler:
         self.nodes = nodes_a_round(plan, processors)
         if sweeps is not None and self.nodes == plan.processors and processors != 1:
             raise ValueError("sweeps applies to a sequential method run on two or more processors")
+        if differentiable and self.nodes > plan.processors:
+            raise ValueError("sweeps give no gradients; leave out processors, or differentiable")
+        if self.nodes == plan.processors and not self.measures:  # sweeps know no heads
+            self.plan = best_form(plan, model)
         self.max_rows = (
             None if max_rows is None else check_integer("max_rows", max_rows, model.rows_per_sample)
         )
         self.device = model.device if device is None else torch.device(device)
         self.tolerance, self.sweeps, self.check_finite = tolerance, sweeps, check_finite
-        self._execution = precision, compile, graph
+        self._execution = precision, compile, False if differentiable else graph
 
     def chunks(
         self,
@@ -104,6 +122,7 @@ class Sampler:
         noise: Tensor | None = None,
         seed: int | None = None,
         first: int = 0,
+        start: Tensor | None = None,
         parts: Sequence[range] | None = None,
         progress: bool = False,
         callback: Callback | None = None,
@@ -112,7 +131,15 @@ class Sampler:
 
         `parts` picks ranges of the `count` samples to draw, in place of all.
         """
-        request = Request(self.model, shape, count, noise, seed, first, parts, self.device)
+        if start is None and self.strength is not None:
+            raise ValueError("strength applies to a start; pass start=")
+        if start is not None:
+            if self.strength is None and not self._has_grid:
+                raise ValueError(
+                    "start needs a strength from 0 to 1, or sigmas whose first level it is taken to"
+                )
+            check_data(start, "start")
+        request = Request(self.model, shape, count, noise, seed, first, parts, self.device, start)
         self.plan.check_fits(self.model.schedule, request.each, self.model.guidance)
         return self._share_out(request, progress, callback)
 
@@ -122,7 +149,7 @@ class Sampler:
         driver, piece = Driver(self.model, self._rows(request), *self._execution), range(count)
         with torch.no_grad():
             run = self._start(request, piece, self.nodes)
-            return round_seconds(driver, run, self._conditioning(request, piece, run.device))
+            return round_seconds(driver.tapped(run.tap), run, self._conditioning(request, piece, run.device))
 
     def _rows(self, request: Request) -> int:
         """In one call, without guidance's copies."""
@@ -153,7 +180,7 @@ class Sampler:
     ) -> Iterator[Result]:
         """`parts`, `size` samples at a time, in calls of at most `rows` rows."""
 
-        driver = Driver(self.model, rows, *self._execution, self.group)
+        driver = Driver(self.model, rows, *self._execution, self.group, self.differentiable)
         total = self.plan.rounds * sum(math.ceil(len(part) / size) for part in parts)
         with tqdm(total=total, unit="step", leave=False) if progress else nullcontext() as bar:
             for number, piece in enumerate(pieces(parts, size)):
@@ -171,7 +198,7 @@ class Sampler:
         """A chunk. The default rows are only an estimate, so they are halved until they fit."""
         while True:
             try:
-                with torch.no_grad():
+                with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
                     return self._chunk(driver, request, piece, tick, callback)
             except torch.OutOfMemoryError:
                 rows = min(driver.most_rows, len(piece) * self.nodes)
@@ -187,6 +214,9 @@ class Sampler:
         tick: Callable[[Run], None] | None,
         callback: Callback | None,
     ) -> Result:
+        if self.strength == 0 and request.data is not None:
+            kept = request.data[piece.start : piece.stop].to(request.device, copy=True)
+            return Result(self.model.decode(kept), 0, 0, True, request.seed)
         start = partial(self._start, request, piece)
         run = start(self.nodes)
         conditioning, nodes, samples = self._conditioning(request, piece, run.device), self.nodes, None
@@ -209,7 +239,7 @@ class Sampler:
         if samples is None:
             watch = callback and partial(_report, callback, request.first + piece.start)
             samples = driver.finish(run, conditioning, tick and partial(tick, run), watch)
-        if self.check_finite and not math.isfinite(samples.sum()):
+        if self.check_finite and not math.isfinite(samples.detach().sum()):
             if not request.start(piece, False)[0].isfinite().all():
                 raise ValueError("noise contains NaN or infinity")
             driver.finish(start(nodes), conditioning, watch=require_finite)
@@ -217,7 +247,10 @@ class Sampler:
         if self.plan.signature is not None:
             # A trial is too short to repay a capture or a compilation at its own batch size.
             plain = partial(Driver, self.model, driver.most_rows, self._execution[0], graph=False)
-            Guard(self.model, self.plan).check(plain, conditioning, samples, traits[0] if traits else None)
+            with torch.no_grad():
+                Guard(self.model, self.plan).check(
+                    plain, conditioning, samples, traits[0] if traits else None
+                )
         if not run.converged:
             message = "the sweeps ended above the tolerance; allow more, or leave `sweeps` out"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -226,19 +259,30 @@ class Sampler:
         )
 
     def _conditioning(self, request: Request, piece: range, device: torch.device) -> Conditioning:
-        whole = self.model.conditioning
+        whole = request.conditioning
         return placed(
             whole if len(piece) == request.count else select(whole, slice(piece.start, piece.stop)), device
         )
 
     def _start(self, request: Request, piece: range, nodes: int) -> Run:
+        x, keys = request.start(piece, self.plan.stochastic)
+        if request.data is not None:
+            keys = keys_from_noise(x) if keys is None and self.plan.stochastic else keys
+            data = upload(request.data[piece.start : piece.stop], x.device)
+            x = x.to(torch.promote_types(torch.promote_types(x.dtype, data.dtype), torch.float32))
+            sigma = self.plan.at(np.zeros((1, 1), np.int64), keys, x.dtype).sigma[0, :1, 0]
+            sigma = per_row(upload(sigma, x.device, x.dtype), x)
+            x = self.model.schedule.alpha(sigma) * (data + sigma * x)
         return start_run(
             bind(self.plan, self.model.schedule, self.model.prediction),
-            *request.start(piece, self.plan.stochastic),
+            x if self.differentiable else x.detach(),
+            keys,
             processors=nodes,
             tolerance=self.tolerance,
             sweeps=self.sweeps,
+            scaled=request.data is not None,
             input_dtype=self.model.input_dtype,
+            plain=self.differentiable,
         )
 
 

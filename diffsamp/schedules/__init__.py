@@ -37,6 +37,7 @@ class NoiseSchedule(ABC):
     offset = 1.0  # the data's distance from zero, in units of its scale, where that is known to be more
     steep = False  # whether it ends with a leap to nearly zero SNR, as cosine schedules do
     clips = False
+    noise_at = 1  # 0 for a flow whose time, and so its velocity, run from noise to data
 
     def __init__(self, sigma_min: float, sigma_max: float, data_scale: float = 1.0, bounded: bool = True):
         self.sigma_min = check_positive("sigma_min", sigma_min)
@@ -124,9 +125,12 @@ class NoiseSchedule(ABC):
         return EDMSchedule(sigma_min, sigma_max, 2 * check_positive("sigma_data", sigma_data))
 
     @staticmethod
-    def flow(shift: float = 1.0, time_scale: float = 1.0) -> "NoiseSchedule":
-        """The model gets (1−t)·data + t·noise, and `time_scale`·t. `shift` moves grids toward the noise."""
-        return FlowSchedule(shift, time_scale)
+    def flow(shift: float = 1.0, time_scale: float = 1.0, noise_at: int = 1) -> "NoiseSchedule":
+        """The model gets (1−t)·data + t·noise, and `time_scale`·t. `shift` moves grids toward the noise.
+
+        With `noise_at=0`, its time is 1−t instead, and its velocity is data − noise.
+        """
+        return FlowSchedule(shift, time_scale, check_integer("noise_at", noise_at, 0, 1))
 
     @staticmethod
     def from_config(config: Mapping[str, Any]) -> "NoiseSchedule":
@@ -264,15 +268,18 @@ class EDMSchedule(NoiseSchedule):
 class FlowSchedule(NoiseSchedule):
     kind = "flow"
 
-    def __init__(self, shift: float, time_scale: float):
+    def __init__(self, shift: float, time_scale: float, noise_at: int = 1):
         super().__init__(check_positive("shift", shift) / 999, PURE_NOISE, shift)
         self.time_scale = check_positive("time_scale", time_scale)
+        self.noise_at = noise_at
 
     def time(self, sigma: Tensor) -> Tensor:
-        return self.time_scale * torch.where(sigma >= PURE_NOISE / 2, 1.0, sigma / (1 + sigma))
+        share = (sigma if self.noise_at else 1) / (1 + sigma)
+        return self.time_scale * torch.where(sigma >= PURE_NOISE / 2, float(self.noise_at), share)
 
     def sigma(self, time: Tensor) -> Tensor:
-        return (time / (self.time_scale - time)).clamp(max=PURE_NOISE)
+        rest = self.time_scale - time
+        return (time / rest if self.noise_at else rest / time).clamp(max=PURE_NOISE)
 
     def alpha(self, sigma: Tensor) -> Tensor:
         return 1 / (1 + sigma)

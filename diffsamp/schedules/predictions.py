@@ -46,6 +46,7 @@ def convert(prediction: str, wanted: str, x: Tensor, output: Tensor, sigma: Tens
     return {
         "sample": data,
         "epsilon": noise,
+        "score": -noise / (alpha * sigma),
         "v": (noise - sigma * data) * (1 + sigma**2).rsqrt(),
         "flow": noise - data,
     }[wanted]

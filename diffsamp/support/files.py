@@ -119,3 +119,9 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return config
+
+
+def check_picture(path: str | os.PathLike[str]) -> None:
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"a picture's name must end in .png, .svg or .pdf, got '{path}'")
+    check_writable(path)

@@ -20,12 +20,17 @@ def seeded(steps):
     return {"num_inference_steps": steps, "generator": torch.Generator().manual_seed(0)}
 
 
+def with_options(found, options):
+    vars(found)["options"] = options
+    return found
+
+
 def classic(kind, parts, **options):
     absent = dict.fromkeys(kind._get_signature_keys(kind)[0])
     pipe = kind(**absent | {"scheduler": released_scheduler(kind.__name__)} | parts)
     pipe.set_progress_bar_config(disable=True)
     options = {"height": 16, "width": 16, "output_type": "latent"} | options
-    return Trial(pipe, lambda pipe, steps: pipe(**options, **seeded(steps))[0])
+    return with_options(Trial(pipe, lambda pipe, steps: pipe(**options, **seeded(steps))[0]), options)
 
 
 def qwen_image():
@@ -115,13 +120,17 @@ def modular_pipeline(network, **spacing):
     return pipe
 
 
-def denoised(pipe, steps, **options):
+def modular_options():
     text = {key: value for key, value in inputs("XL", count=1).items() if key != "output_type"}
-    return pipe(**text, **seeded(steps), **options, height=16, width=16, output="latents")
+    return text | {"height": 16, "width": 16}
+
+
+def denoised(pipe, steps, **options):
+    return pipe(**modular_options(), **seeded(steps), **options, output="latents")
 
 
 def modular_sdxl():
-    return Trial(modular_pipeline(unet(in_channels=4, **XL)), denoised)
+    return with_options(Trial(modular_pipeline(unet(in_channels=4, **XL)), denoised), modular_options())
 
 
 def modular_hand_over(swapped):

@@ -31,7 +31,7 @@ def karras(steps):
     return torch.cat([torch.linspace(14.6 ** (1 / 7), 0.03 ** (1 / 7), steps) ** 7, torch.zeros(1)])
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [method for method in METHODS if method != "sde"])
 @pytest.mark.parametrize("stop", [None, 25])
 def test_reaches_the_closed_form_at_the_last_sigma(method, stop):
     sigmas, x = karras(40)[:stop], 14.6 * NOISE

@@ -108,7 +108,6 @@ def test_a_parallel_plan_runs_as_in_the_engine(name):
         ("StableDiffusion", {"callback": print}, "callback"),
         ("StableDiffusionInpaint", {}, "inpainting"),
         ("FluxInpaint", {}, "FluxInpaintPipeline"),
-        ("DDIM", {"eta": 0.5}, "eta"),
     ],
 )
 def test_what_depends_on_the_step_is_refused_by_name(name, options, cause):
@@ -205,3 +204,11 @@ def test_a_pipeline_is_calibrated_in_one_call(name, processors):
     for run in runs:
         assert relative_error(call(run, name, steps=4, latents=noise, guidance_scale=2.0), expected) < 1e-4
     assert plan.report["error"] < plan.report["auto_error"]
+
+
+def test_a_calls_eta_gives_the_sequential_pipelines_noise():
+    pipe = pipeline("StableDiffusion", method="auto")
+    runs = pipe, parallel(pipe, processors=3, tolerance=0)
+    expected, swept = (call(run, "StableDiffusion", steps=6, eta=0.7) for run in runs)
+    assert relative_error(swept, expected) < 1e-4
+    assert relative_error(call(pipe, "StableDiffusion", steps=6), expected) > 0.1

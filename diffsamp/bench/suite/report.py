@@ -46,7 +46,7 @@ def table(cells: Sequence[Cell]) -> str:
     return "\n\n".join(parts)
 
 
-def plot(cells: Sequence[Cell], path: Path) -> None:
+def plot(cells: Sequence[Cell], path: Path, ours: str = "auto") -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
@@ -60,7 +60,7 @@ def plot(cells: Sequence[Cell], path: Path) -> None:
         spread = np.abs([mean - low, high - mean])
         axes.errorbar(mean, heights, xerr=spread, fmt="o", markersize=4, label=f"{steps} calls")
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlabel="auto's error ÷ the best peer's", ylim=(len(models) - 0.5, -0.5))
+    axes.set(xscale="log", xlabel=f"{ours}'s error ÷ the best peer's", ylim=(len(models) - 0.5, -0.5))
     axes.set_yticks(range(len(models)), models, parse_math=False)
     axes.xaxis.set(
         major_locator=LogLocator(2), major_formatter=FormatStrFormatter("%g"), minor_formatter=NullFormatter()

@@ -46,9 +46,14 @@ def _read(path: Path, header: int) -> Tensor:
     return torch.tensor(np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header))
 
 
+def read_set(folder: Path, part: str) -> tuple[Tensor, Tensor]:
+    """The pixels and labels of "train" or "t10k"."""
+    pixels = _read(folder / f"{part}-images-idx3-ubyte.gz", 16).view(-1, *SHAPE)
+    return pixels, _read(folder / f"{part}-labels-idx1-ubyte.gz", 8).long()
+
+
 def _loss(folder: Path) -> Callable[[nn.Module], Tensor]:
-    pixels = _read(folder / "train-images-idx3-ubyte.gz", 16).view(-1, *SHAPE)
-    labels = _read(folder / "train-labels-idx1-ubyte.gz", 8).long()
+    pixels, labels = read_set(folder, "train")
 
     def loss(network: nn.Module) -> Tensor:
         rows = torch.randint(len(pixels), (BATCH,))

@@ -1,0 +1,86 @@
+"""How a budget of model evaluations, and the host's memory, are shared out."""
+
+import math
+from dataclasses import dataclass
+
+from diffsamp.calibration.fitting import depth_of
+from diffsamp.calibration.matching import Match
+from diffsamp.calibration.site import MOST_PROBES
+from diffsamp.calibration.teacher import FEWEST_TRAJECTORIES, STEPS
+from diffsamp.support.errors import check_integer
+
+BUDGET = 30_000
+SMALL_SAMPLE, SMALL_BUDGET = 256, 300_000  # a head has few numbers to learn from in a sample this small
+TRIALS = 40
+MOST_ROUNDS, MOST_PROCESSORS = 64, 32
+SHORTEST_TEACHER, TEACHER_OVER_STUDENT = 24, 3  # in calls
+# Trajectories: as many as hold this many numbers, within these limits.
+AMPLE_NUMBERS, AMPLE_LARGE, AMPLE_SMALL = 2**19, 128, 4096
+FEWEST_SEARCHED, SEARCHED_NUMBERS = 16, 2**15
+SEARCH_SHARE, SMALL_BUDGET_TRAJECTORIES = 0.3, 32  # below that many, trajectories gain more than a search
+STUDENT_BYTES, STUDENT_SPARE = 2**32, 14  # the latter is its copies of a sample, beside its outputs
+COMPARED = 0.25  # the share of the trajectories on which the user's present sampler runs
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In evaluations of one sample, without guidance's second rows."""
+
+    rounds: int
+    processors: int
+    size: int  # of the largest sample
+    match: Match | None = None
+    refines: bool = False
+    restarts: bool = False
+
+    def __post_init__(self) -> None:
+        check_integer("rounds", self.rounds, 1, MOST_ROUNDS)
+        check_integer("processors", self.processors, 1, MOST_PROCESSORS)
+
+    @property
+    def usual_budget(self) -> int:
+        return SMALL_BUDGET if self.refines and self.size <= SMALL_SAMPLE else BUDGET
+
+    @property
+    def teacher_steps(self) -> int:
+        """More trajectories are worth more than long ones, if the plan is short."""
+        if self.match is not None:
+            return self.match.calls(self.match.steps)
+        reach = math.ceil(self.rounds * self.processors**0.5)
+        return min(STEPS, max(SHORTEST_TEACHER, TEACHER_OVER_STUDENT * reach))
+
+    @property
+    def run(self) -> int:
+        return self.rounds * self.processors
+
+    @property
+    def fixed(self) -> int:
+        return MOST_PROBES * self.refines + 2 * self.rounds * FEWEST_TRAJECTORIES
+
+    @property
+    def each(self) -> float:
+        """For a trajectory, beyond the teacher: `auto`, the last fits and the present sampler."""
+        restarts = self.rounds * (self.rounds - 1) * self.restarts
+        return self.rounds * (1 + 2 * COMPARED) + self.run * (1 + self.refines) + restarts
+
+    @property
+    def in_memory(self) -> int:
+        """Trajectories that a student can follow."""
+        copies = self.processors * (depth_of(self.rounds, self.processors) + STUDENT_SPARE)
+        return max(FEWEST_TRAJECTORIES, STUDENT_BYTES // (4 * self.size * copies))
+
+    def searched(self, count: int) -> int:
+        return min(count, max(FEWEST_SEARCHED, min(count // 8, SEARCHED_NUMBERS // self.size)))
+
+    def least(self, rows: int) -> int:
+        """Budget."""
+        return rows * math.ceil(FEWEST_TRAJECTORIES * (self.teacher_steps + 1 + self.each) + self.fixed)
+
+    def trajectories(self, budget: int, rows: int, teachers: int, trials: int) -> int:
+        """For each of some `teachers`, whose samples take `rows` rows of a call between them."""
+        each = self.teacher_steps + 1 + self.each
+        left = check_integer("budget", budget, self.least(rows)) // rows - self.fixed
+        search = min(SEARCH_SHARE * left, trials * self.searched(int(left / each)) * self.run)
+        affordable = max((left - search) / each, min(left / each, SMALL_BUDGET_TRAJECTORIES / teachers))
+        ample = min(max(AMPLE_NUMBERS // self.size, AMPLE_LARGE), AMPLE_SMALL, self.in_memory)
+        return max(FEWEST_TRAJECTORIES, int(min(affordable, ample / teachers)))

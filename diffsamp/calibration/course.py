@@ -1,0 +1,189 @@
+"""One calibration: from teachers to a plan with its report."""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from diffsamp.calibration import aim as aiming
+from diffsamp.calibration.costs import COMPARED, Costs
+from diffsamp.calibration.fitting import Fit, fit_weights
+from diffsamp.calibration.matching import SchedulerMatch
+from diffsamp.calibration.picture import SHOWN, Outcome, draw
+from diffsamp.calibration.report import interval, is_clear_gain, summary
+from diffsamp.calibration.restarts import fit_restarts
+from diffsamp.calibration.search import search
+from diffsamp.calibration.site import Site, find_site
+from diffsamp.calibration.student import Lesson
+from diffsamp.calibration.teacher import FEWEST_TRAJECTORIES, Teacher
+from diffsamp.calibration.tying import fitted_for, tied_to
+from diffsamp.methods import make_plan
+from diffsamp.models.fingerprint import fingerprint
+from diffsamp.plans import Plan, TablePlan
+from diffsamp.plans.refinement import Refinement
+
+FEATURE_BYTES = 2**30  # of one round, in all the trajectories
+
+
+class Course:
+    """`teachers` are one model's, at each size and guidance scale that the plan is to serve."""
+
+    def __init__(self, teachers: Sequence[Teacher], costs: Costs, budget: int, trials: int):
+        self.teachers, self.costs = teachers, costs
+        self._rows = sum(teacher.model.rows_per_sample for teacher in teachers)
+        self.spent = sum(teacher.evaluations for teacher in teachers)
+        left = (budget - self.spent) // self._rows - costs.fixed
+        # Where the budget or memory cannot pay for every trajectory, the fit takes fewer.
+        most = min(teachers[0].count, max(FEWEST_TRAJECTORIES, costs.in_memory // len(teachers)))
+        self.count = min(most, int(left / costs.each))
+        if self.count < FEWEST_TRAJECTORIES:
+            least = self.spent + self._rows * math.ceil(costs.fixed + FEWEST_TRAJECTORIES * costs.each)
+            raise ValueError(
+                f"{costs.rounds} rounds on {costs.processors} processors need a budget of at least {least:,} "
+                "with this teacher"
+            )
+        self._searched = max(FEWEST_TRAJECTORIES, costs.searched(self.count * len(teachers)) // len(teachers))
+        self._trials = min(trials, int(left - self.count * costs.each) // (self._searched * costs.run))
+        self._all = [Lesson(teacher, torch.arange(self.count)) for teacher in teachers]
+        largest = np.max([teacher.shape for teacher in teachers], 0).tolist()
+        bands = teachers[0].bands
+        self._bands = bands and replace(bands, shape=tuple(largest))
+        self._outcomes: dict[str, Outcome] = {}
+
+    def _run(self, name: str, lessons: Sequence[Lesson], solve: Any, calls: int) -> list[Tensor]:
+        """A rival's errors in each lesson."""
+        samples = [solve(*lesson) for lesson in lessons]
+        errors = [teacher.errors(own, rows) for (teacher, rows), own in zip(lessons, samples, strict=True)]
+        self.spent += len(lessons[0].rows) * calls * self._rows
+        self._outcomes[name] = Outcome(torch.cat(errors), samples[0][:SHOWN].clone())
+        return errors
+
+    def _run_plan(self, name: str, lessons: Sequence[Lesson], plan: Plan) -> list[Tensor]:
+        return self._run(name, lessons, lambda teacher, rows: teacher.solved(plan, rows), plan.rounds)
+
+    def _fit(self, lessons: Sequence[Lesson], levels: np.ndarray, aim: np.ndarray, **options: Any) -> Fit:
+        self.spent += len(lessons[0].rows) * levels.size * self._rows
+        return fit_weights(lessons, self._bands, levels, aim, **options)
+
+    def _grids(self, hardest: Sequence[Lesson], mean: Tensor | None, bar: tqdm) -> tuple[np.ndarray, ...]:
+        """The plain plan's levels, the refined one's, and the aim of both."""
+        teacher, rounds, nodes = self.teachers[0], self.costs.rounds, self.costs.processors
+
+        def trial(levels: np.ndarray, aim: np.ndarray, mean: Tensor | None) -> Fit:
+            bar.update()
+            return self._fit(hardest, levels, aim, mean=mean)
+
+        def score(mean: Tensor | None, levels: np.ndarray) -> float:
+            # Roots, so that one sample which changes mode does not choose the grid.
+            return float(trial(levels, aiming.STRAIGHT, mean).errors.sqrt().mean().nan_to_num(math.inf))
+
+        aims = self._trials >= 1.5 * aiming.RUNS and rounds > 1
+        left = self._trials - aims * aiming.RUNS
+        first = left if mean is None else left // 2
+        plain = best = search(teacher, rounds, nodes, first, partial(score, None))
+        if mean is not None:
+            best = search(teacher, rounds, nodes, left - first, partial(score, mean), plain)
+
+        def residuals(aim: np.ndarray) -> Tensor:
+            return aiming.comparable(trial(best, aim, mean).residuals)
+
+        return plain, best, aiming.best_aim(residuals) if aims else aiming.STRAIGHT
+
+    def _site(self, heads: str | bool) -> Site | None:
+        teacher, named = self.teachers[0], isinstance(heads, str)
+        if self.costs.processors > 1:
+            return None
+        site, calls = find_site(teacher, str(heads) if named else None)
+        self.spent += calls * teacher.model.rows_per_sample
+        size = 0 if site is None else 4 * math.prod(site.readout.features) * self.count * len(self.teachers)
+        return site if named or size <= FEATURE_BYTES else None
+
+    def _present_sampler(self) -> dict[str, float]:
+        """The error of what the user runs today, at as many steps."""
+        rounds, few = self.costs.rounds, max(FEWEST_TRAJECTORIES, int(COMPARED * self.count))
+        lessons, runs = [Lesson(teacher, rows[:few]) for teacher, rows in self._all], {}
+        with suppress(
+            ValueError, TypeError
+        ):  # there is none, or it adds noise, and so has no error to measure
+            runs = {
+                own: own.match or SchedulerMatch(own.source, own.source.stock_scheduler(), 2)
+                for own in self.teachers
+            }
+        if not runs or runs[self.teachers[0]].calls(rounds) > 2 * rounds:
+            ddim = make_plan(self.teachers[0].model.schedule.for_steps(rounds), "ddim", rounds, grid="time")
+            return {"ddim_error": float(torch.cat(self._run_plan("DDIM or Euler", lessons, ddim)).mean())}
+
+        def solve(teacher: Teacher, rows: Tensor) -> Tensor:
+            model, noise = teacher.model.for_rows(rows), teacher.noise[rows]
+            return runs[teacher].run(model, noise, rounds, teacher.max_rows, teacher.device, False).samples
+
+        errors = self._run("scheduler", lessons, solve, runs[self.teachers[0]].calls(rounds))
+        return {"scheduler_error": float(torch.cat(errors).mean())}
+
+    def _note(self, name: str, fit: Fit) -> None:
+        shown = self.teachers[0].samples[:SHOWN]
+        self._outcomes[name] = Outcome(fit.errors, shown + fit.residuals[0][:SHOWN].view_as(shown))
+
+    @torch.no_grad()
+    def plan(self, heads: str | bool, progress: bool) -> TablePlan:
+        costs, teacher = self.costs, self.teachers[0]
+        site, mean = (self._site(heads), teacher.mean) if costs.refines else (None, None)
+        auto = make_plan(teacher.model.schedule, "auto", costs.rounds)
+        assert isinstance(auto, TablePlan)
+        by_lesson = self._run_plan("auto", self._all, auto)
+        # A few trajectories make most of the mean error, so the search should see those.
+        hardest = [
+            Lesson(own, errors.argsort(descending=True)[: self._searched])
+            for own, errors in zip(self.teachers, by_lesson, strict=True)
+        ]
+        title = f"Calibrating {costs.rounds}×{costs.processors}"
+        with tqdm(total=self._trials + 1, desc=title, unit="fit", leave=False, disable=not progress) as bar:
+            levels, refined_levels, aim = self._grids(hardest, mean, bar)
+            plan, traits, errors = auto, None, (baseline := torch.cat(by_lesson))
+            if is_clear_gain((fit := self._fit(self._all, levels, aim)).errors, baseline):
+                plan, traits, errors = fit.plan, fit.traits, fit.errors
+                self._note("plan", fit)
+            report, parts = summary(errors, baseline), dict[str, Any]()
+            if mean is not None:
+                fit = self._fit(self._all, refined_levels, aim, mean=mean, site=site)
+                if is_clear_gain(fit.errors, errors) and is_clear_gain(fit.errors, baseline):
+                    self._note("with heads" if fit.heads else "free step", fit)
+                    report = summary(fit.errors, baseline) | {
+                        f"plain_{k}": v for k, v in interval(errors).items()
+                    }
+                    parts["refinement"] = self._refinement(fit, mean)
+            if costs.restarts:
+                parts["restarts"] = self._restarts(levels[:, 0])
+            report |= self._present_sampler() | {"evaluations": self.spent} | self._followed
+        return tied_to([own.source for own in self.teachers], self._shapes, plan, traits, report, **parts)
+
+    @property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [teacher.shape for teacher in self.teachers]
+
+    @property
+    def _followed(self) -> dict[str, float]:
+        return {} if self.costs.match is None else {"match_steps": self.costs.match.steps}
+
+    def _refinement(self, fit: Fit, mean: Tensor) -> Refinement:
+        models = [teacher.source for teacher in self.teachers]
+        table = tied_to(models, self._shapes, fit.plan, fit.traits, self._followed)
+        return Refinement(table, mean, fingerprint(models[0]) or "", fit.heads)
+
+    def _restarts(self, nodes: np.ndarray) -> tuple[TablePlan, ...]:
+        plans, each = fit_restarts(self._all, self._bands, nodes)
+        self.spent += self.count * each * self._rows
+        uses = fitted_for([teacher.source for teacher in self.teachers], self._shapes)
+        return tuple(replace(plan, fitted_for=uses) for plan in plans)
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        outcomes = dict(sorted(self._outcomes.items(), key=lambda pair: float(pair[1].errors.mean())))
+        draw(outcomes, self.teachers[0].samples[:SHOWN], f"{self.costs.rounds} rounds, cross-validated", path)

@@ -1,0 +1,127 @@
+"""Fits a plan's weights on a given grid, at the cost of one run of that plan."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffsamp.calibration.aim import STRAIGHT, aimed_state
+from diffsamp.calibration.heads import HeadFitter
+from diffsamp.calibration.regression import folds_of, regress
+from diffsamp.calibration.site import Site
+from diffsamp.calibration.student import Lesson, Student
+from diffsamp.plans import DENOISED, TablePlan
+from diffsamp.plans.bands import Bands
+from diffsamp.plans.refinement import Heads
+
+MOST_OUTPUTS = 24  # that one round weighs; older ones are already in the state
+JITTER = 3e-4  # of the noise level: about what fp16 or TF32 adds to a network's output
+DIGITS = 6
+
+
+class Fit(NamedTuple):
+    plan: TablePlan
+    residuals: list[Tensor]  # of each lesson's final samples, made with weights that did not see them
+    traits: Tensor | None = None
+    heads: Heads | None = None
+
+    @property
+    def errors(self) -> Tensor:
+        return torch.cat([part.norm(dim=1) / math.sqrt(part.shape[1]) for part in self.residuals])
+
+
+def depth_of(rounds: int, nodes: int) -> int:
+    return min(rounds, max(2, MOST_OUTPUTS // nodes))
+
+
+def fit_weights(
+    lessons: Sequence[Lesson],
+    bands: Bands | None,
+    levels: np.ndarray,
+    aim: np.ndarray = STRAIGHT,
+    *,
+    mean: Tensor | None = None,
+    site: Site | None = None,
+    midway: bool = False,
+) -> Fit:
+    """The plan with nodes `levels`, (round, node), fitted to all the lessons at once.
+
+    Round by round, the teachers' next states are regressed on the students' own states and outputs, and the
+    model is then evaluated where each student really is. So its errors are a new sample's.
+
+    With a `mean`, a free round comes first. A run that starts `midway` starts on the teachers' trajectories.
+    """
+    first = lessons[0].teacher
+    schedule, free, nodes = first.model.schedule, int(mean is not None), levels.shape[1]
+    sigmas = torch.tensor(np.vstack([np.full((free, nodes), first.levels[0]), levels, np.zeros(nodes)]))
+    rounds, fold = len(sigmas) - 1, torch.cat([folds_of(len(lesson.rows)) for lesson in lessons])
+    depth, scales = (
+        depth_of(rounds, nodes),
+        (schedule.start_scale(sigmas[0]) / schedule.alpha(sigmas[0])).float(),
+    )
+
+    def start(lesson: Lesson) -> Tensor:
+        teacher, rows = lesson
+        if midway:
+            return teacher.state(levels[0, 0], rows)[None]
+        return torch.stack([scale * teacher.noise[rows] for scale in scales])
+
+    def wanted(student: Student, index: int) -> Tensor:
+        teacher, rows = student.teacher, student.rows
+        if index == rounds - 1:
+            return teacher.samples[rows][None]
+        progress = max(0, index - free) / max(1, rounds - free - 2)
+        return torch.stack(
+            [aimed_state(teacher, rows, sigma, aim, progress) for sigma in sigmas[index + 1].tolist()]
+        )
+
+    students = [Student(lesson, bands, start(lesson), site and site.layer) for lesson in lessons]
+    fitter = None if site is None else HeadFitter(site, rounds - free, fold)
+    table = np.zeros((rounds, 1 if bands is None else bands.count, nodes, 1 + depth * nodes))
+
+    def as_plan() -> TablePlan:
+        columns = table[:, 0] if bands is None else table
+        weights = columns[..., 1:].reshape(*columns.shape[:-1], depth, nodes)
+        return TablePlan(sigmas, columns[..., 0], weights, DENOISED, bands=bands)
+
+    for index in range(rounds):
+        features = []
+        for student in students:
+            if index < free and mean is not None:
+                student.tell(mean.expand(nodes, len(student.rows), *mean.shape))
+            else:
+                features.append(student.ask(sigmas[index]))
+        # Only the noise prediction's rounding grows with σ. The mean's copies must not cancel.
+        spread = sigmas[: index + 1].clone()
+        spread = spread if first.model.prediction in ("epsilon", "score") else spread.clamp(max=first.scale)
+        spread[:free] = first.scale
+        jitter = JITTER * torch.cat([spread.new_zeros(1), spread.flip(0)[:depth].flatten()])
+        targets = [wanted(student, index) for student in students]
+        gram = torch.cat([student.grams(own, jitter) for student, own in zip(students, targets, strict=True)])
+        if not gram.isfinite().all():
+            return Fit(
+                as_plan(), [torch.full_like(own[0], torch.inf).reshape(own.shape[1], -1) for own in targets]
+            )
+        weights = regress(gram, len(jitter), fold)
+        table[index, :, : len(targets[0]), : len(jitter)] = np.char.mod(f"%.{DIGITS}g", weights[0].numpy())
+        for student in students:
+            student.advance(weights[1:], depth)
+        if fitter is not None and features:
+            missed = torch.cat(
+                [own[0] - student.inputs()[0] for student, own in zip(students, targets, strict=True)]
+            )
+            scale = float(schedule.alpha(sigmas[index + 1, 0]))
+            changes = fitter.fit(torch.cat(features), missed.reshape(len(missed), -1), scale).view_as(missed)
+            for student, change in zip(
+                students, changes.split([len(rows) for _, rows in lessons]), strict=True
+            ):
+                student.shift(change[None])
+    residuals = [
+        (student.teacher.model.decode(student.inputs()[0]) - own[0]).reshape(len(student.rows), -1)
+        for student, own in zip(students, targets, strict=True)
+    ]
+    traits = torch.cat([student.traits() for student in students])
+    return Fit(as_plan(), residuals, traits, None if fitter is None else fitter.result())
