@@ -35,7 +35,5 @@ comfyui: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/comfyui/bundled .
 	cp comfyui/__init__.py comfyui/pyproject.toml build/comfyui
 
-CALIBRATE := $(BIN)/diffsamp calibrate google/ddpm-cifar10-32 --out configs/plans/ddpm-cifar10-32 --overwrite
 plans: $(READY)
-	$(CALIBRATE) --rounds 5 --rounds 7 --rounds 10 --rounds 20 --trials 18
-	$(CALIBRATE) --rounds 5 --rounds 7 --rounds 10 --processors 8 --trials 1
+	$(BIN)/python benchmarks/shipped_plans.py 5x1 7x1 10x1 20x1 5x8 7x8 10x8

@@ -14,13 +14,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffsamp.calibration import aim as aiming
-from diffsamp.calibration.costs import COMPARED, Costs
+from diffsamp.calibration.costs import COMPARED, SMALL_SAMPLE, Costs
 from diffsamp.calibration.fitting import Fit, fit_weights
 from diffsamp.calibration.matching import SchedulerMatch
 from diffsamp.calibration.picture import SHOWN, Outcome, draw
 from diffsamp.calibration.report import interval, is_clear_gain, summary
 from diffsamp.calibration.restarts import fit_restarts
-from diffsamp.calibration.search import search
+from diffsamp.calibration.search import Choice, search
 from diffsamp.calibration.site import Site, find_site
 from diffsamp.calibration.student import Lesson
 from diffsamp.calibration.teacher import FEWEST_TRAJECTORIES, Teacher
@@ -69,33 +69,37 @@ class Course:
     def _run_plan(self, name: str, lessons: Sequence[Lesson], plan: Plan) -> list[Tensor]:
         return self._run(name, lessons, lambda teacher, rows: teacher.solved(plan, rows), plan.rounds)
 
-    def _fit(self, lessons: Sequence[Lesson], levels: np.ndarray, aim: np.ndarray, **options: Any) -> Fit:
-        self.spent += len(lessons[0].rows) * levels.size * self._rows
-        return fit_weights(lessons, self._bands, levels, aim, **options)
+    def _fit(self, lessons: Sequence[Lesson], choice: Choice, aim: np.ndarray, **refining: Any) -> Fit:
+        self.spent += len(lessons[0].rows) * choice.levels.size * self._rows
+        return fit_weights(lessons, self._bands, choice.levels, aim, trust=choice.trust, **refining)
 
-    def _grids(self, hardest: Sequence[Lesson], mean: Tensor | None, bar: tqdm) -> tuple[np.ndarray, ...]:
-        """The plain plan's levels, the refined one's, and the aim of both."""
+    def _search(
+        self, hardest: Sequence[Lesson], refining: dict[str, Any], bar: tqdm
+    ) -> tuple[Choice, Choice, np.ndarray]:
+        """The plain plan's choice, the refined one's, and the aim of both."""
         teacher, rounds, nodes = self.teachers[0], self.costs.rounds, self.costs.processors
 
-        def trial(levels: np.ndarray, aim: np.ndarray, mean: Tensor | None) -> Fit:
+        def trial(choice: Choice, aim: np.ndarray, refining: dict[str, Any]) -> Fit:
             bar.update()
-            return self._fit(hardest, levels, aim, mean=mean)
+            return self._fit(hardest, choice, aim, **refining)
 
-        def score(mean: Tensor | None, levels: np.ndarray) -> float:
+        def score(refining: dict[str, Any], choice: Choice) -> float:
             # Roots, so that one sample which changes mode does not choose the grid.
-            return float(trial(levels, aiming.STRAIGHT, mean).errors.sqrt().mean().nan_to_num(math.inf))
+            return float(trial(choice, aiming.STRAIGHT, refining).errors.sqrt().mean().nan_to_num(math.inf))
 
         aims = self._trials >= 1.5 * aiming.RUNS and rounds > 1
         left = self._trials - aims * aiming.RUNS
-        first = left if mean is None else left // 2
-        plain = best = search(teacher, rounds, nodes, first, partial(score, None))
-        if mean is not None:
-            best = search(teacher, rounds, nodes, left - first, partial(score, mean), plain)
-
-        def residuals(aim: np.ndarray) -> Tensor:
-            return aiming.comparable(trial(best, aim, mean).residuals)
-
-        return plain, best, aiming.best_aim(residuals) if aims else aiming.STRAIGHT
+        first = left // 2 if refining else left
+        plain = best = search(teacher, rounds, nodes, first, partial(score, {}))
+        if refining:
+            best = search(teacher, rounds, nodes, left - first, partial(score, refining), plain)
+        if not (aims and best.trust):
+            return plain, best, aiming.STRAIGHT
+        return (
+            plain,
+            best,
+            aiming.best_aim(lambda aim: aiming.comparable(trial(best, aim, refining).residuals)),
+        )
 
     def _site(self, heads: str | bool) -> Site | None:
         teacher, named = self.teachers[0], isinstance(heads, str)
@@ -146,14 +150,18 @@ class Course:
         ]
         title = f"Calibrating {costs.rounds}×{costs.processors}"
         with tqdm(total=self._trials + 1, desc=title, unit="fit", leave=False, disable=not progress) as bar:
-            levels, refined_levels, aim = self._grids(hardest, mean, bar)
+            # Heads cost more to fit than large samples gain from them in a search.
+            refining = (
+                {} if mean is None else {"mean": mean, "site": site if costs.size <= SMALL_SAMPLE else None}
+            )
+            plain, refined, aim = self._search(hardest, refining, bar)
             plan, traits, errors = auto, None, (baseline := torch.cat(by_lesson))
-            if is_clear_gain((fit := self._fit(self._all, levels, aim)).errors, baseline):
+            if is_clear_gain((fit := self._fit(self._all, plain, aim)).errors, baseline):
                 plan, traits, errors = fit.plan, fit.traits, fit.errors
                 self._note("plan", fit)
             report, parts = summary(errors, baseline), dict[str, Any]()
             if mean is not None:
-                fit = self._fit(self._all, refined_levels, aim, mean=mean, site=site)
+                fit = self._fit(self._all, refined, aim, mean=mean, site=site)
                 if is_clear_gain(fit.errors, errors) and is_clear_gain(fit.errors, baseline):
                     self._note("with heads" if fit.heads else "free step", fit)
                     report = summary(fit.errors, baseline) | {
@@ -161,7 +169,7 @@ class Course:
                     }
                     parts["refinement"] = self._refinement(fit, mean)
             if costs.restarts:
-                parts["restarts"] = self._restarts(levels[:, 0])
+                parts["restarts"] = self._restarts(plain)
             report |= self._present_sampler() | {"evaluations": self.spent} | self._followed
         return tied_to([own.source for own in self.teachers], self._shapes, plan, traits, report, **parts)
 
@@ -178,8 +186,8 @@ class Course:
         table = tied_to(models, self._shapes, fit.plan, fit.traits, self._followed)
         return Refinement(table, mean, fingerprint(models[0]) or "", fit.heads)
 
-    def _restarts(self, nodes: np.ndarray) -> tuple[TablePlan, ...]:
-        plans, each = fit_restarts(self._all, self._bands, nodes)
+    def _restarts(self, plain: Choice) -> tuple[TablePlan, ...]:
+        plans, each = fit_restarts(self._all, self._bands, plain.levels[:, 0], plain.trust)
         self.spent += self.count * each * self._rows
         uses = fitted_for([teacher.source for teacher in self.teachers], self._shapes)
         return tuple(replace(plan, fitted_for=uses) for plan in plans)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from diffsamp.calibration.aim import STRAIGHT, aimed_state
@@ -13,9 +14,11 @@ from diffsamp.calibration.heads import HeadFitter
 from diffsamp.calibration.regression import folds_of, regress
 from diffsamp.calibration.site import Site
 from diffsamp.calibration.student import Lesson, Student
+from diffsamp.methods import make_plan
 from diffsamp.plans import DENOISED, TablePlan
 from diffsamp.plans.bands import Bands
 from diffsamp.plans.refinement import Heads
+from diffsamp.schedules import NoiseSchedule
 
 MOST_OUTPUTS = 24  # that one round weighs; older ones are already in the state
 JITTER = 3e-4  # of the noise level: about what fp16 or TF32 adds to a network's output
@@ -37,12 +40,18 @@ def depth_of(rounds: int, nodes: int) -> int:
     return min(rounds, max(2, MOST_OUTPUTS // nodes))
 
 
+def _auto_weights(schedule: NoiseSchedule, sigmas: Tensor, index: int, count: int) -> Tensor:
+    own = make_plan(schedule, sigmas=sigmas[:, 0]).at(np.array([[index]]))
+    return F.pad(torch.cat([own.carry.flatten(), own.weights.flatten()]), (0, count))[:count]
+
+
 def fit_weights(
     lessons: Sequence[Lesson],
     bands: Bands | None,
     levels: np.ndarray,
     aim: np.ndarray = STRAIGHT,
     *,
+    trust: float = 1.0,
     mean: Tensor | None = None,
     site: Site | None = None,
     midway: bool = False,
@@ -52,6 +61,8 @@ def fit_weights(
     Round by round, the teachers' next states are regressed on the students' own states and outputs, and the
     model is then evaluated where each student really is. So its errors are a new sample's.
 
+    The best guess of the next state is not always the best input. So before the last round, a sequential plan
+    may keep `auto`'s weights, which were tuned on final samples, and take only a share `trust` of the fit.
     With a `mean`, a free round comes first. A run that starts `midway` starts on the teachers' trajectories.
     """
     first = lessons[0].teacher
@@ -106,6 +117,9 @@ def fit_weights(
                 as_plan(), [torch.full_like(own[0], torch.inf).reshape(own.shape[1], -1) for own in targets]
             )
         weights = regress(gram, len(jitter), fold)
+        share = 1.0 if index == rounds - 1 else trust
+        if share < 1:
+            weights = _auto_weights(schedule, sigmas, index, len(jitter)).lerp(weights, share)
         table[index, :, : len(targets[0]), : len(jitter)] = np.char.mod(f"%.{DIGITS}g", weights[0].numpy())
         for student in students:
             student.advance(weights[1:], depth)
@@ -114,7 +128,9 @@ def fit_weights(
                 [own[0] - student.inputs()[0] for student, own in zip(students, targets, strict=True)]
             )
             scale = float(schedule.alpha(sigmas[index + 1, 0]))
-            changes = fitter.fit(torch.cat(features), missed.reshape(len(missed), -1), scale).view_as(missed)
+            changes = fitter.fit(torch.cat(features), share * missed.reshape(len(missed), -1), scale).view_as(
+                missed
+            )
             for student, change in zip(
                 students, changes.split([len(rows) for _, rows in lessons]), strict=True
             ):

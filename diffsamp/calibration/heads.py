@@ -33,6 +33,8 @@ class HeadFitter:
         """The corrections for `missed`, both (sample, element). The stored head gives `scale` times these."""
         ages, index = [features, *self._before], self._round
         self._before, self._round = [features], index + 1
+        if not missed.any():
+            return missed
         importance = importance_of(missed.norm(dim=1))
         centre = torch.stack(
             [age.unflatten(1, (self.site.readout.features[0], -1)).mean((0, 2)) for age in ages]
@@ -53,15 +55,17 @@ class HeadFitter:
             return weights.transpose(0, 1), found[-1] - centre @ found[:-1]
 
         best, chosen, least = torch.zeros_like(missed), None, LEAST_GAIN * missed.norm(dim=1).mean()
+        before = torch.tensor(math.inf)
         for ridge in RIDGES:
             found = torch.zeros_like(missed)
             for fold in self._fold.unique().tolist():
                 rows = self._fold == fold
                 found[rows] = self._predict(*solve(total - sums[fold], ridge), [age[rows] for age in ages])
-            if (error := (missed - found).norm(dim=1).mean()) < least:
-                best, chosen, least = found, ridge, LEAST_GAIN * error
-            elif chosen is not None:
+            if not (error := (missed - found).norm(dim=1).mean()) < before:
                 break
+            before = error
+            if error < least:
+                best, chosen, least = found, ridge, LEAST_GAIN * error
         if chosen is not None:
             weights, bias = solve(total, chosen)
             self._bias[index, 0] = scale * bias

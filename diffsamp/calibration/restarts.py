@@ -16,7 +16,7 @@ from diffsamp.plans.bands import Bands
 
 
 def fit_restarts(
-    lessons: Sequence[Lesson], bands: Bands | None, nodes: np.ndarray
+    lessons: Sequence[Lesson], bands: Bands | None, nodes: np.ndarray, trust: float
 ) -> tuple[list[TablePlan], int]:
     """Those that beat `auto`, on grids spaced like `nodes`; and the evaluations spent on each trajectory."""
     teacher, rounds, found, spent = lessons[0].teacher, len(nodes), [], 0
@@ -27,7 +27,7 @@ def fit_restarts(
         if start > teacher.highest:
             continue
         levels = snapped(restarted(nodes, start, rounds - first, schedule), schedule.for_steps(rounds))
-        fit = fit_weights(lessons, bands, levels[:, None], midway=True)
+        fit = fit_weights(lessons, bands, levels[:, None], trust=trust, midway=True)
         auto = make_plan(schedule, sigmas=np.append(levels, 0))
         baseline = torch.cat([own.errors(own.solved(auto, rows, midway=True), rows) for own, rows in lessons])
         spent += 2 * len(levels)

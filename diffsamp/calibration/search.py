@@ -1,7 +1,8 @@
 """Chooses a plan's noise levels by running students on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from diffsamp.schedules import DiscreteSchedule
 # which nodes start to thin out, and the rounds that a parallel window spans.
 FIRST_MOVES = np.array([-0.5, 0.5, -0.9, -0.9, 0.4])
 LEAST_MOVE = 0.05
+SHORT_RUN = 6
 # The same for a sequential grid's last level, its first, and two places between.
 FIRST_BENDS, BENT_PLACES = np.array([0.3, -0.5, -0.25, -0.25]), np.array([1, 0, 1 / 3, 2 / 3])
 
@@ -49,21 +51,30 @@ def _usable(teacher: Teacher, free: bool, levels: np.ndarray) -> np.ndarray:
     return snapped(levels, schedule.rounded() if whole else schedule)
 
 
-class Trials:
-    """Calls `error` on at most `most` different grids."""
+class Choice(NamedTuple):
+    levels: np.ndarray  # (round, node)
+    trust: float  # see `fit_weights`
 
-    def __init__(self, error: Callable[[np.ndarray], float], most: int):
+
+class Trials:
+    """Calls `error` on at most `most` different choices."""
+
+    trust = 1.0  # of the trials that name none
+
+    def __init__(self, error: Callable[[Choice], float], most: int):
         # A single trial would have nothing to be compared with.
-        self._error, self._most, self._tried = error, most * (most > 1), dict[bytes, float]()
+        self._error, self._most, self._tried = error, most * (most > 1), dict[Hashable, float]()
 
     @property
     def remain(self) -> bool:
         return len(self._tried) < self._most
 
-    def __call__(self, levels: np.ndarray) -> float:
-        if levels.tobytes() not in self._tried and self.remain:
-            self._tried[levels.tobytes()] = self._error(levels)
-        return self._tried.get(levels.tobytes(), np.inf)
+    def __call__(self, levels: np.ndarray, trust: float | None = None) -> float:
+        choice = Choice(levels, self.trust if trust is None else trust)
+        key = levels.tobytes(), choice.trust
+        if key not in self._tried and self.remain:
+            self._tried[key] = self._error(choice)
+        return self._tried.get(key, np.inf)
 
 
 def _compass(
@@ -112,22 +123,28 @@ def search(
     rounds: int,
     nodes: int,
     most: int,
-    error: Callable[[np.ndarray], float],
-    plain: np.ndarray | None = None,
-) -> np.ndarray:
-    """The best grid found in `most` calls of `error`. Given the `plain` plan's, one to follow a free step."""
+    error: Callable[[Choice], float],
+    plain: Choice | None = None,
+) -> Choice:
+    """The best found in `most` calls of `error`. Given the `plain` plan's, one to follow a free step."""
     trials, free = Trials(error, most), plain is not None
     usable = partial(_usable, teacher, free)
     if teacher.match is not None:
-        return _among_the_teachers(teacher, rounds, free, trials)
+        return Choice(_among_the_teachers(teacher, rounds, free, trials), 1.0)
     if nodes > 1 and plain is None:
-        return _compass(
+        found = _compass(
             lambda moves: usable(grid(teacher, rounds, nodes, moves)), FIRST_MOVES, LEAST_MOVE, trials
         )
-    starts = [grid(teacher, rounds, nodes, 0 * FIRST_MOVES) if plain is None else plain]
+        return Choice(found, 1.0)
+    starts = [usable(grid(teacher, rounds, nodes, 0 * FIRST_MOVES) if plain is None else plain.levels)]
     if nodes == 1:
-        starts.insert(
-            0, make_plan(teacher.model.schedule, "auto", rounds + free).levels()[int(free) : -1, None]
-        )
-    start = min(map(usable, starts), key=trials)
-    return _compass(lambda moves: usable(_bent(start, moves)), FIRST_BENDS, LEAST_MOVE, trials)
+        auto = make_plan(teacher.model.schedule, "auto", rounds + free).levels()[int(free) : -1, None]
+        # With no trial, the first stands. A long run gains little from a low start, and rare samples lose.
+        starts.insert(int(free and rounds > SHORT_RUN), usable(auto))
+        trials.trust = min((0.0, 1.0), key=partial(trials, starts[0]))
+    start = min(starts, key=trials)
+    if nodes == 1:
+        trials.trust = min((trials.trust, 0.5), key=partial(trials, start))
+    return Choice(
+        _compass(lambda moves: usable(_bent(start, moves)), FIRST_BENDS, LEAST_MOVE, trials), trials.trust
+    )

@@ -15,6 +15,7 @@ from diffsamp.models.network import Network
 from diffsamp.plans.refinement import Readout
 
 MOST_FEATURES = 1280  # at one position; the fit's time grows with the cube of this
+EXAMPLES_A_FEATURE = 24  # that a window of positions needs
 BASE = 16  # of the digits that probes send through the network's end; bf16 tells this many apart
 MOST_PROBES = 12
 
@@ -84,25 +85,28 @@ def find_site(teacher: Teacher, name: str | None) -> tuple[Site | None, int]:
     try:
         if len(own) != 1 or own[0][1][0] != model.rows_per_sample:
             raise Unfit("it does not run once a call, on a row for each sample")
-        return _site(*own[0], layers[own[0][0]][1], probe), probe.calls
+        return _site(*own[0], layers[own[0][0]][1], probe, teacher.count), probe.calls
     except Unfit as reason:
         if name is not None:
             raise ValueError(f"the layer {name!r} cannot carry heads: {reason}") from None
         return None, probe.calls
 
 
-def _site(place: int, given: torch.Size, made: torch.Size, layer: nn.Module, probe: Prober) -> Site:
+def _site(
+    place: int, given: torch.Size, made: torch.Size, layer: nn.Module, probe: Prober, count: int
+) -> Site:
     features = tuple(channels_first(layer, torch.empty(given, device="meta")).shape[1:])
     positions, numbers = features[1:], torch.arange(math.prod(made[1:])).view(1, *made[1:])
     cells = channels_first(layer, numbers)[0]
     # A transposed convolution gives each position a block of outputs.
-    for axis, count in reversed(list(enumerate(positions, 1))):
-        if cells.shape[axis] % count:
+    for axis, length in reversed(list(enumerate(positions, 1))):
+        if cells.shape[axis] % length:
             raise Unfit("its outputs do not line up with its inputs")
-        cells = cells.unflatten(axis, (count, -1)).movedim(axis + 1, 0).flatten(0, 1)
+        cells = cells.unflatten(axis, (length, -1)).movedim(axis + 1, 0).flatten(0, 1)
     windows = [] if isinstance(layer, nn.Linear) else [5, 3] if len(positions) == 1 else [3]
-    width = next((n for n in (*windows, 1) if features[0] * n ** len(positions) <= MOST_FEATURES), None)
-    if width is None or numbers.numel() > BASE ** (MOST_PROBES - 4):
+    most = min(MOST_FEATURES, count * math.prod(positions) // EXAMPLES_A_FEATURE)
+    width = next((n for n in windows if features[0] * n ** len(positions) <= most), 1)
+    if features[0] > MOST_FEATURES or numbers.numel() > BASE ** (MOST_PROBES - 4):
         raise Unfit(f"it is too large; it may have {MOST_FEATURES:,} inputs")
     index = cells.flatten().argsort()[_sources(layer, numbers, probe)]
     # Outputs that no sample shows, such as a learned variance, need no head.

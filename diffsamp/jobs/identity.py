@@ -47,7 +47,16 @@ def model_identity(model: Model, name: str) -> str:
 
 def _other_terms(plan: TablePlan) -> list[Tensor]:
     bands = [] if plan.bands is None else [plan.bands.axes, torch.tensor(plan.bands.rings)]
-    return [plan.carry, torch.tensor(plan.basis, dtype=torch.float64), *bands]
+    terms, refinement = [plan.carry, torch.tensor(plan.basis, dtype=torch.float64), *bands], plan.refinement
+    if refinement is not None:
+        terms += [
+            refinement.mean,
+            refinement.table.sigmas,
+            refinement.table.weights,
+            *_other_terms(refinement.table),
+        ]
+        terms += [] if refinement.heads is None else [refinement.heads.weights, refinement.heads.bias]
+    return terms
 
 
 def _digest(*tensors: Tensor) -> str:

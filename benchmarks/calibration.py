@@ -1,0 +1,97 @@
+"""Calibration on a small budget, over a range of uses, and on a video latent.
+
+python benchmarks/calibration.py small-budget MODEL... | portable | memory
+"""
+
+import resource
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+import typer
+from torch import Tensor
+
+import diffsamp as ds
+from diffsamp.bench.suite.subjects import subjects
+from diffsamp.evaluation.metrics import mean_interval
+from diffsamp.evaluation.testbed import SEED, Testbed, mean_error
+from diffsamp.support.tables import markdown_table, with_interval
+
+app = typer.Typer()
+
+
+@app.command()
+def small_budget(
+    models: list[str],
+    weights: Path = Path("weights"),
+    seeds: int = 5,
+    rounds: list[int] = [5, 10],  # noqa: B006
+) -> None:
+    rows = []
+    for name in models:
+        subject = subjects(weights)[name]
+        testbed, model = subject.testbed(), subject.load()
+        for steps in rounds:
+            peer, auto = mean_error(testbed.peers(steps)[0]), mean_error(testbed.ours("auto", steps=steps))
+            plans = [
+                ds.calibrate(model, steps, budget=1500, seed=seed, progress=False) for seed in range(seeds)
+            ]
+            found = [mean_error(testbed.ours("plan", plan=plan.unchecked())) for plan in plans]
+            inside = sum(
+                p.report["error_low"] <= e <= p.report["error_high"]
+                for p, e in zip(plans, found, strict=True)
+            )
+            ratios = geometric_mean(found) / peer, geometric_mean(found) / auto, max(found) / auto
+            rows.append([name, steps, *(f"{ratio:.2f}" for ratio in ratios), f"{inside} of {seeds}"])
+    print(
+        markdown_table(
+            ["Model", "Calls", "÷ best peer", "÷ auto", "Worst ÷ auto", "Inside the interval"], rows
+        )
+    )
+
+
+@app.command()
+def portable(rounds: int = 5, count: int = 100, sizes: bool = True) -> None:
+    """The transformer between guidance 1.5 and 5, and the CIFAR-10 UNet between 16 and 32 pixels."""
+    known, rows = subjects(Path("weights")), []
+    guided, unet = known["transformer"].load(), known["cifar10"].load() if sizes else None
+    cases: list[tuple[str, ds.Model, dict[str, object], int]] = [
+        ("Guidance 3", guided, {"guidance": [1.5, 5]}, count)
+    ]
+    if unet is not None:
+        unet.shape = (3, 24, 24)
+        cases.append(("24×24 pixels", unet, {"sizes": [(16, 16), (32, 32)], "budget": 1500}, count // 8))
+    for name, model, options, samples in cases:
+        testbed = replace(known["transformer"], load=lambda model=model: model).testbed(samples, SEED)  # type: ignore[misc]
+        shared = {"img2img": False, "progress": False, "budget": options.pop("budget", None)}
+        wide, there = (
+            ds.calibrate(model, rounds, **shared, **ranges).unchecked() for ranges in (options, {})
+        )  # type: ignore[arg-type]
+
+        def ratio(ours: ds.Plan, theirs: ds.Plan, testbed: Testbed = testbed) -> str:
+            return with_interval(
+                mean_interval(*(testbed.ours("", plan=plan).errors for plan in (ours, theirs))), 2
+            )  # type: ignore[arg-type]
+
+        auto = ds.make_plan(model.schedule, steps=rounds)
+        rows.append(
+            [name, ratio(wide.without_heads(), there.without_heads()), ratio(wide, there), ratio(wide, auto)]
+        )
+    print(markdown_table(["Use", "÷ a plan fitted there, without heads", "With heads", "÷ auto"], rows))
+
+
+@app.command()
+def memory(rounds: int = 10) -> None:
+    def free(x: Tensor, time: Tensor) -> Tensor:
+        return torch.tanh(x)
+
+    began = time.perf_counter()
+    ds.calibrate(ds.wrap(free, ds.NoiseSchedule.flow(), "sample", shape=(16, 21, 60, 104)), rounds, trials=2)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"{peak:.1f} GB at most, in {time.perf_counter() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    app()

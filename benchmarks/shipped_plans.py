@@ -1,0 +1,34 @@
+"""Remakes shipped plans, from one teacher: python benchmarks/shipped_plans.py 5x1 7x8 …"""
+
+import typer
+
+import diffsamp as ds
+from diffsamp.calibration import Teacher
+from diffsamp.shipped import FOLDERS, config_path
+from diffsamp.support.files import cache_folder
+
+MODEL, TRAJECTORIES, STEPS = "google/ddpm-cifar10-32", 128, 48
+# Evaluations beyond the teacher's, and trials. A CPU is the limit; more of both would help.
+EFFORT = {
+    "5x1": (5600, 40),
+    "7x1": (4400, 10),
+    "10x1": (9200, 28),
+    "20x1": (3700, 1),
+    "5x8": (5700, 1),
+    "7x8": (10_000, 1),
+    "10x8": (11_500, 1),
+}
+
+
+def main(names: list[str]) -> None:
+    model = ds.load(MODEL)
+    teacher = Teacher(model, TRAJECTORIES, steps=STEPS, max_rows=32, folder=cache_folder() / "shipped")
+    for name in names:
+        (rounds, processors), (evaluations, trials) = map(int, name.split("x")), EFFORT[name]
+        budget = teacher.evaluations + evaluations
+        plan = ds.calibrate(model, rounds, processors, teacher=teacher, budget=budget, trials=trials)
+        plan.save(config_path("plans", FOLDERS[MODEL], f"{name}.json"))
+
+
+if __name__ == "__main__":
+    typer.run(main)
