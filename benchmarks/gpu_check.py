@@ -2,11 +2,11 @@
 
 import sys
 import time
-import tomllib
 import traceback
 from pathlib import Path
 from typing import Any
 
+import tomllib
 import torch
 
 import diffsamp as ds

@@ -18,6 +18,7 @@ EFFORT = {
     "7x8": (10_000, 1),
     "10x8": (11_500, 1),
 }
+PICTURES = {"5x1": "docs/images/report.png"}
 
 
 def main(names: list[str]) -> None:
@@ -26,7 +27,15 @@ def main(names: list[str]) -> None:
     for name in names:
         (rounds, processors), (evaluations, trials) = map(int, name.split("x")), EFFORT[name]
         budget = teacher.evaluations + evaluations
-        plan = ds.calibrate(model, rounds, processors, teacher=teacher, budget=budget, trials=trials)
+        plan = ds.calibrate(
+            model,
+            rounds,
+            processors,
+            teacher=teacher,
+            budget=budget,
+            trials=trials,
+            picture=PICTURES.get(name),
+        )
         plan.save(config_path("plans", FOLDERS[MODEL], f"{name}.json"))
 
 

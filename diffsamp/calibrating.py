@@ -169,7 +169,7 @@ def check_plan(
     model = as_model(model, pipeline_options)
     shape = model.shape or plan.fitted_for.shape
     plan.check_fits(model.schedule, model.shape, None)
-    plan, bands = plan.without_heads(), plan.bands
+    plan, fitted = plan.without_heads(), plan.fitted_for
     like = torch.empty(0, *shape, device=model.device or default_device())
     rows = model.default_rows(shape, like.device) if max_rows is None else max_rows
     rows = check_integer("max_rows", rows, model.rows_per_sample) // model.rows_per_sample
@@ -177,4 +177,5 @@ def check_plan(
         Driver(model, rows, graph=False), plan, model.conditioning, like
     ).passed(SIGNED_BATCHES)
     report = {**plan.report, **summary(errors, auto_errors)}
-    return tied_to([model], [shape], plan, traits, report, bands=bands, restarts=())
+    shapes = [fitted.shape] if fitted.least is None else [fitted.least.shape, fitted.shape]
+    return tied_to([model] * len(shapes), shapes, plan, traits, report, restarts=())

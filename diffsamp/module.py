@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any, Self, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self, Unpack
 
 from diffsamp.engine import Binding, Run, start_run
 from diffsamp.engine.binding import state_dtype

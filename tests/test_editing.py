@@ -142,3 +142,10 @@ def test_a_stochastic_plan_is_not_inverted(method):
         ds.invert(model, DATA, plan=ds.make_plan(model.schedule, method, 10))
     with pytest.raises(ValueError, match="stochastic"):
         DiffsampInverseScheduler.from_config(DDIMScheduler().config, method=method)
+
+
+def test_a_model_outside_autograd_takes_a_mask():
+    exact, mask = gaussian_model(), NOISE > 0
+    outside = ds.wrap(lambda x, time: exact.fn(torch.from_numpy(x.numpy()), time), exact.schedule)
+    ours, expected = (ds.sample(model, known=DATA, mask=mask, seed=0).samples for model in (outside, exact))
+    assert relative_error(ours, expected) < 1e-3

@@ -42,6 +42,15 @@ def test_heads_gain_on_fresh_noise_as_reported_and_within_the_budget(kind, name)
         assert each.report["error_low"] < error(model, each) < each.report["error_high"]
 
 
+def test_a_network_may_cut_its_batch_into_parts(fitted):
+    (model, plan), noise = fitted, NOISE[:16]
+    parted = ds.wrap(
+        lambda x, time: torch.cat([*map(model.fn, x.split(5), time.split(5))]), model.schedule, "sample"
+    )
+    ours, expected = (ds.sample(each, noise=noise, plan=plan).samples for each in (parted, model))
+    assert relative_error(ours, expected) < 1e-4
+
+
 def test_guided_heads_read_both_halves():
     on, off = {"shift": torch.tensor([0.3])}, {"shift": torch.zeros(1)}
     model = telling(conditioning=on, unconditional=off, guidance=3)

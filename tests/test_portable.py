@@ -82,3 +82,9 @@ def test_it_refuses_a_use_outside_its_range(plan, size, scale, cause):
 def test_a_bad_range_is_named(options, cause):
     with pytest.raises(ValueError, match=cause):
         ds.calibrate(model_at((8, 8), 2), 5, **options)
+
+
+def test_checking_it_for_another_scale_keeps_its_sizes(plan, tmp_path):
+    model = model_at((16, 18), 5.5)
+    ds.check_plan(model, plan).save(tmp_path / "a.json")
+    assert ds.sample(model_at((12, 20), 5.5), count=2, plan=ds.Plan.load(tmp_path / "a.json")).rounds == 5

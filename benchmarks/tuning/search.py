@@ -20,16 +20,7 @@ PULL = 0.003  # toward the start, so that constants which no case feels stay put
 DAMPINGS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 MANY_SAMPLES, SMOOTH_SHARE = 64, 0.93
 # Exponents and floors need no power of the length.
-FIXED = (
-    "spare_evening",
-    "end_power",
-    "mean",
-    "sharp_power",
-    "forgetting",
-    "roughness_tilt",
-    "smoothness",
-    "jitter",
-)
+FIXED = ("end_power", "mean", "sharp_power", "forgetting", "roughness_tilt", "smoothness", "jitter")
 
 
 def tuning_at(point: Tensor) -> Tuning:

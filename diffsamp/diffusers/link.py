@@ -4,7 +4,9 @@ import math
 import warnings
 import weakref
 from numbers import Real
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from diffsamp.plans import FittedFor
 from diffsamp.support.errors import UnsuitedPlanError, UnsuitedPlanWarning

@@ -9,12 +9,13 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial, wraps
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
+from typing_extensions import Self
 
 from diffsamp.diffusers.calls import (
     bound_options,

@@ -63,4 +63,7 @@ class _Output:
 
     def _signature(self) -> str:
         with self.path.open("rb") as file:
-            return f"{hashlib.file_digest(file, 'sha256').hexdigest()} {self.owner!a}\n"
+            digest = hashlib.sha256()
+            while block := file.read(2**20):
+                digest.update(block)
+            return f"{digest.hexdigest()} {self.owner!a}\n"

@@ -107,8 +107,6 @@ def _grid_plan(
     blind = schedule.sigma_max < PURE_NOISE and starts_with_a_leap(sigmas)
     # The references follow their papers on any grid that the caller sets.
     plain = plain_rounds(schedule, blind) if chosen or method in ("auto", "sde") else 0
-    if plain and blind and steps - 1 - plain <= plain:  # too few rounds to recover from the leap's error
-        plain = steps
     runs = {a: build(sigmas[a : b + 1], schedule, **options) for a, b in _stretches(sigmas, blind, plain)}
     depth = max((run.depth for run in runs.values()), default=1)
     carry, weights = torch.ones(steps, dtype=torch.float64), torch.zeros(steps, depth, dtype=torch.float64)

@@ -52,15 +52,11 @@ def auto_grid(schedule: NoiseSchedule, steps: int) -> np.ndarray:
         bottom = 0.0 if schedule.steep else min(bottom, schedule.sigmas[(len(schedule.sigmas) - 1) // steps])
     bottom = min(max(bottom, schedule.sigma_min), top / 2 if bottom else top)
     evenness = min(1, MOST_TUNED / steps)
-    reach = min(1, constants_for(schedule, min(steps, MOST_TUNED)).bottom * detail / schedule.sigma_min)
-    high_power = (
-        constants.high_power * evenness ** HIGH_EVENING[schedule.kind] * reach**constants.spare_evening
-    )
     levels = warped_levels(
         np.linspace(0, 1, steps),
         top,
         bottom,
-        (constants.high_knee * scale, high_power),
+        (constants.high_knee * scale, constants.high_power * evenness ** HIGH_EVENING[schedule.kind]),
         (constants.low_knee * detail, constants.low_power * evenness**LOW_EVENING),
         lambda sigma: 1 + constants.end_crowding * (schedule.sigma_min / sigma) ** constants.end_power,
     )
@@ -140,9 +136,6 @@ def _fitted_table(
         finality = (1 - next_sigma / sigma) ** FINALITY_POWER
         seen = levels[step::-1][:DEPTH]
         restraint = constants.last_restraint * finality * seen / (1 + seen)
-        restraint *= (
-            max(1, sigma) ** 0.5
-        )  # a grid that stops far above the data leaves little to extrapolate from
         if next_sigma == 0:
             exact, importance[-2:, 0] = denoised(exact, lowest), (constants.typical_weight, EXACTLY)
         terms = np.stack([state, *outputs])

@@ -9,7 +9,7 @@ from diffsamp.schedules import NoiseSchedule
 TYPICAL_STEPS, FEWEST_TUNED, MOST_TUNED = 10, 4, 20
 RESOLUTIONS = ("bottom", "smallest")  # these go on shrinking however long a run is
 # Powers of the length past that. A long run's last step magnifies little, and it resolves finer detail.
-BEYOND_TUNED = {"last_restraint": -2, "fine_weight": 0.7, "roughness": -1, "sharp_weight": -0.5}
+BEYOND_TUNED = {"last_restraint": -2, "fine_weight": 0.7}
 
 Tuning = dict[str, tuple[float, float]]  # each constant at the typical length, and its power of the length
 
@@ -21,7 +21,6 @@ class Constants(NamedTuple):
     bottom: float  # its last level, if the model's range reaches that far
     high_knee: float  # above this level, nodes thin out…
     high_power: float  # …as this power of σ
-    spare_evening: float  # where the model's range ends above `bottom`, the calls saved go to the top
     low_knee: float
     low_power: float
     end_crowding: float  # extra density at the model's lowest level, where its result is read off

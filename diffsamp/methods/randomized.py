@@ -2,11 +2,11 @@
 
 import copy
 from abc import abstractmethod
-from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from diffsamp.plans import Plan, Rounds
 from diffsamp.schedules import NoiseSchedule

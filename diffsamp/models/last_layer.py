@@ -47,10 +47,10 @@ def with_features(call: Call, layer: nn.Module, guidance: float, x: Tensor, time
     else:
         with layer.register_forward_pre_hook(keep):
             output = call(x, time)
-    if len(seen) != 1 or seen[0].shape[0] != x.shape[0] * (1 if guidance == 1 else 2):
-        raise UnsuitedPlanError("heads need a last layer that runs once a call; use plan.without_heads()")
+    if sum(part.shape[0] for part in seen) != x.shape[0] * (1 if guidance == 1 else 2):
+        raise UnsuitedPlanError("heads need a last layer that sees each row once; use plan.without_heads()")
     wide = torch.promote_types(output.dtype, torch.float32)
-    features = channels_first(layer, seen[0]).flatten(1).to(wide)
+    features = channels_first(layer, torch.cat(seen)).flatten(1).to(wide)
     if guidance != 1:
         features = torch.lerp(features[x.shape[0] :], features[: x.shape[0]], guidance)
     return torch.cat([output.reshape(x.shape[0], -1).to(wide), features], 1)

@@ -46,8 +46,16 @@ class Masked(Model):
     def __call__(self, x: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         call = partial(self.inner, conditioning=conditioning["inner"])
         known, mask = conditioning["known"].to(x.dtype), conditioning["mask"]
-        if not self.gradients:
-            return known.where(mask, self._denoised(call, x, time))
+        if self.gradients:
+            try:
+                return self._corrected(call, x, time, known, mask)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # autograd cannot follow this model; any other fault comes up again below
+                self.gradients = False
+        return known.where(mask, self._denoised(call, x, time))
+
+    def _corrected(self, call: Call, x: Tensor, time: Tensor, known: Tensor, mask: Tensor) -> Tensor:
         outer = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.enable_grad():
             x = x if outer and x.requires_grad else x.detach().clone().requires_grad_()

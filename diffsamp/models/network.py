@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from diffsamp.models.base import Call, Model, per_row
 from diffsamp.models.conditioning import Conditioning, expand, join

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from diffsamp.plans.signature import Signature
 from diffsamp.schedules import NoiseSchedule

@@ -3,12 +3,13 @@
 import base64
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from diffsamp.plans.sealed import Sealed
 from diffsamp.support.devices import upload, without_autocast

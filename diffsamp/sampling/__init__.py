@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, Unpack
+from typing import Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from diffsamp.methods import MethodOptions
 from diffsamp.models.base import Model, check_model

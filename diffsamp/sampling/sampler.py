@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Literal, Unpack
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
+from typing_extensions import Unpack
 
 from diffsamp.engine import MOST_PROCESSORS, Run, bind, nodes_a_round, start_run
 from diffsamp.engine.driver import Driver

@@ -7,11 +7,12 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from diffsamp.support.devices import upload
 from diffsamp.support.errors import check_choice, check_integer, check_positive

@@ -1,11 +1,17 @@
 """Validation of what is read from files."""
 
 import os
-import tomllib
+import sys
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from typing_extensions import Self
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 Schema = TypeVar("Schema", bound=BaseModel)
 

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from diffsamp.models.checkpoints import checkpoint_folder
 from diffsamp.models.network import Network

@@ -1,8 +1,9 @@
 """What a training run is told, and its defaults."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from typing_extensions import Self
 
 from diffsamp.support.records import Record
 

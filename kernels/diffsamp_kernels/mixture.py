@@ -4,11 +4,12 @@ The general form is matrix products on tiles of bounded size. `mixture_triton` k
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from typing_extensions import Self
 
 from diffsamp_kernels import uses_triton
 

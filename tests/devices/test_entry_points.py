@@ -99,6 +99,26 @@ def test_calibration_and_the_exact_analysis(runs):
     assert 0 < exact_kl(ds.make_plan(target.schedule, "paper", 100), target, 4).mean() < 0.1
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda model, data: ds.sample(model, start=data, strength=0.5, steps=3, seed=0, method="sde").samples,
+        lambda model, data: ds.sample(model, known=data, mask=data > 0, steps=3, seed=0).samples,
+        lambda model, data: ds.invert(model, data, steps=4).samples,
+        lambda model, data: ds.log_likelihood(model, data, steps=4, probes=2),
+        lambda model, data: ds.sample(model, noise=data, steps=3, differentiable=True).samples.detach(),
+    ],
+    ids=["start", "mask", "invert", "likelihood", "differentiable"],
+)
+def test_editing_likelihood_and_gradients(work):
+    assert_agree(lambda device: work(small_model(Small().to(device)), ds.randn((3, 2, 2, 4), 0)), 1e-3)
+
+
+def test_heads_are_fitted_on_the_device():
+    plan = ds.calibrate(small_model(Small().to(default_device())), 3, budget=4000, trials=1, progress=False)
+    assert plan.report["error"] < plan.report["auto_error"]
+
+
 def test_the_lipschitz_estimate():
     here, there = (
         estimate_lipschitz(guided().on(device), count=4, levels=[1.0]) for device in (HOST, default_device())

@@ -12,6 +12,8 @@ from devices.subjects import PLANS, SHAPE, Small, no_waits, small_model
 from diffsamp.engine import Stepper, bind, start_run
 from diffsamp.engine.driver import Driver
 from diffsamp.models.targets import mixture, paper_gaussian, ring
+from diffsamp.plans.refined import RefinedPlan
+from diffsamp.plans.refinement import Heads, Refinement
 from diffsamp.plans.signature import traits_of
 from diffsamp.support.devices import default_device, true_float32
 from helpers import SIMULATED, relative_error, settings_for
@@ -27,7 +29,7 @@ def assert_as_on_the_cpu(model, within, settings, **options):
 
 
 @pytest.mark.parametrize("options", [{"graph": False}, {"graph": True}, {"processors": 8, "tolerance": 0}])
-@pytest.mark.parametrize("method", ["auto", "ddim", "midpoint", "paper"] if SIMULATED else ds.METHODS)
+@pytest.mark.parametrize("method", ["auto", "ddim", "sde", "midpoint", "paper"] if SIMULATED else ds.METHODS)
 def test_the_device_gives_the_cpus_samples(method, options):
     settings = settings_for(method, STEPS) | {"count": 9, "seed": 0}
     assert_as_on_the_cpu(ring(), 1e-4 if SIMULATED else 1e-3, settings, **options)
@@ -171,3 +173,22 @@ def test_a_plans_signature_is_read_from_a_graph_as_from_the_cpu(name):
         Driver(model, 8, graph=True).finish(run, model.conditioning)
     assert run.fused
     torch.testing.assert_close(traits_of(run.trail()), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize("name", ["auto", "banded"])
+def test_heads_and_a_free_step_run_as_on_the_cpu(name, graph):
+    plain, network = PLANS[name], Small()
+    heads = Heads(0, (16, 1), torch.arange(16), 0.1 * ds.randn((2, 32, 16, 1), 0), 0.1 * ds.randn((2, 32), 1))
+    plan = RefinedPlan(Refinement(plain, ds.randn(SHAPE, 2), heads=heads))
+    settings = {"count": 3, "seed": 0, "plan": plan}
+    expected = ds.sample(small_model(network), **settings).samples
+    model = small_model(network.to(default_device()))
+    noise, module = (
+        ds.randn((3, *SHAPE), 0, device=default_device()),
+        ds.as_module(model, plan=plan, graph=graph),
+    )
+    with torch.no_grad():
+        found = [ds.sample(model, graph=graph, **settings).samples for _ in range(2)]
+        found += [module(noise) for _ in range(3)]
+    assert max(relative_error(each.cpu(), expected) for each in found) < 1e-4

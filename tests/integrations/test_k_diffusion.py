@@ -11,6 +11,7 @@ import torch
 
 import diffsamp as ds
 from diffsamp.comfyui import NODE_CLASS_MAPPINGS as NODES
+from diffsamp.comfyui import join_lists
 from diffsamp.k_diffusion import sample_diffsamp
 from diffsamp.plans import FittedFor
 from helpers import MEAN, SCHEDULES, VARIANCE, recording, relative_error
@@ -113,6 +114,7 @@ def comfy(monkeypatch, tmp_path):
         models_dir=str(tmp_path),
         add_model_folder_path=lambda name, path: None,
         get_filename_list=lambda name: [path.name for path in tmp_path.iterdir()],
+        get_folder_paths=lambda name: [tmp_path],
         get_full_path_or_raise=lambda name, file: tmp_path / file,
     )
     monkeypatch.setitem(sys.modules, "folder_paths", folders)
@@ -236,3 +238,58 @@ def test_context_windows_find_each_calls_sigma_in_their_list():
 def test_a_flow_between_images_is_refused(comfy):
     with pytest.raises(ValueError, match="IMG_TO_IMG_FLOW"):
         comfy(type("IMG_TO_IMG_FLOW", (Flow,), {})(), *NODES["DiffsampSampler"]().build(), karras(4) / 15)
+
+
+def test_our_samplers_and_grid_join_ksamplers_lists(comfy):
+    names, grids = ["euler"], ["simple"]
+    samplers = SimpleNamespace(
+        k_diffusion_sampling=SimpleNamespace(),
+        KSAMPLER_NAMES=["euler"],
+        SAMPLER_NAMES=names,
+        SCHEDULER_NAMES=grids,
+        SCHEDULER_HANDLERS={},
+        SchedulerHandler=lambda handler: handler,
+        KSampler=SimpleNamespace(SAMPLERS=names, SCHEDULERS=grids),
+    )
+    for _ in range(2):
+        join_lists(samplers)
+    assert (names, grids) == (["euler", "diffsamp", "diffsamp_auto", "diffsamp_sde"], ["simple", "diffsamp"])
+    sigmas, functions = samplers.SCHEDULER_HANDLERS["diffsamp"](Flow(), 20), samplers.k_diffusion_sampling
+    plain, noisy = (
+        comfy(Flow(), (each, {}), sigmas)[0]
+        for each in (functions.sample_diffsamp, functions.sample_diffsamp_sde)
+    )
+    assert relative_error(plain, MEAN + VARIANCE**0.5 * NOISE) < 0.01
+    assert relative_error(noisy, plain) > 0.5
+    assert noisy.var() == pytest.approx(VARIANCE, rel=0.08)
+
+
+@pytest.mark.parametrize("sampling", [Discrete(), Flow()], ids=["discrete", "flow"])
+def test_the_calibrate_node_saves_a_plan_that_wins_and_replaces_none(comfy, monkeypatch, tmp_path, sampling):
+    def sample(model, noise, positive, negative, cfg, device, sampler, sigmas, **options):
+        sampler[0](sampling.denoise, noise, sigmas, extra_args={})
+
+    modules = {
+        "samplers": SimpleNamespace(
+            KSAMPLER=lambda function, options=None: (function, options), sample=sample
+        ),
+        "model_management": SimpleNamespace(throw_exception_if_processing_interrupted=lambda: None),
+        "sample": SimpleNamespace(fix_empty_latent_channels=lambda model, latent: latent),
+        "utils": SimpleNamespace(ProgressBar=lambda total: SimpleNamespace(update=lambda count: None)),
+    }
+    for name, module in {
+        "comfy": SimpleNamespace(**modules),
+        **{f"comfy.{k}": v for k, v in modules.items()},
+    }.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    model, text = (
+        SimpleNamespace(get_model_object=lambda name: sampling, load_device="cpu"),
+        [[torch.zeros(3, 1, 1), {}]],
+    )
+    inputs = {"positive": text, "negative": text, "latent_image": {"samples": NOISE}, "cfg": 1, "steps": 3}
+    for _ in range(2):
+        sampler, sigmas, report = NODES["DiffsampCalibrate"]().build(model, "mine", budget=900, **inputs)
+    assert report.endswith("Saved as mine-2.json.")
+    assert relative_error(comfy(sampling, sampler, sigmas)[0], MEAN + VARIANCE**0.5 * NOISE) < 0.02
+    with pytest.raises(ValueError, match="plain file name"):
+        NODES["DiffsampCalibrate"]().build(model, "../mine", budget=900, **inputs)

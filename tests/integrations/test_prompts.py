@@ -1,6 +1,7 @@
 """Text prompts, through a saved pipeline with a tiny text encoder."""
 
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -112,3 +113,24 @@ def test_an_unusable_file_of_prompts_is_named(folder, tmp_path, capsys, content,
     (tmp_path / "mine.txt").write_bytes(content)
     assert command(folder, tmp_path / "a.npy", "--prompt-file", str(tmp_path / "mine.txt")) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_diagnose_takes_prompts_and_its_command_runs(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("diffsamp.evaluation.reference.NETWORK_STEPS", 12)
+    words = ["--prompt", "a cat; $(dog)", "--error", "99", "--count", "1", "--test-count", "8"]
+    assert main(["diagnose", str(folder), *words]) == 0
+    advice = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert "a cat; $(dog)" in advice
+    assert main(advice[1:]) == 0
+
+
+def test_the_command_calibrates_a_range(folder, tmp_path):
+    words = (
+        "--prompt cat --size 8x8 --size 16x16 --guidance 2 --guidance 4 --rounds 2 --budget 2400 --trials 1"
+    )
+    outputs = ["--out", str(tmp_path / "a.json"), "--picture", str(tmp_path / "a.png")]
+    assert main(["calibrate", str(folder), *words.split(), *outputs]) == 0
+    fitted = ds.Plan.load(tmp_path / "a.json").fitted_for
+    assert (fitted.least.shape, fitted.shape, fitted.guidance_range) == ((4, 4, 4), (4, 8, 8), "2 to 4")
+    assert (tmp_path / "a.png").exists()

@@ -33,7 +33,8 @@ def test_a_plan_opens_and_is_saved_unchanged(tmp_path):
 
 @pytest.mark.parametrize("name", ["5x1", "7x1", "10x1", "20x1", "5x8", "7x8", "10x8"])
 def test_the_shipped_plans_give_the_same_samples(name):
-    plan = ds.Plan.load(config_path("plans", "ddpm-cifar10-32", f"{name}.json"))
+    folder = config_path("plans", "ddpm-cifar10-32")
+    plan = ds.Plan.load(max(folder.rglob(f"{name}.json"), key=lambda path: path.parent.name == "version-1"))
     assert_as_before(name, subjects.planned_samples(plan, (3, 32, 32)).flatten()[::13])
 
 
