@@ -10,9 +10,9 @@ from diffsamp.support.files import cache_folder
 MODEL, TRAJECTORIES, STEPS = "google/ddpm-cifar10-32", 128, 48
 # Evaluations beyond the teacher's, and trials. A CPU is the limit; more of both would help.
 EFFORT = {
-    "5x1": (5600, 40),
+    "5x1": (5000, 32),
     "7x1": (4400, 10),
-    "10x1": (9200, 28),
+    "10x1": (8200, 22),
     "20x1": (3700, 1),
     "5x8": (5700, 1),
     "7x8": (10_000, 1),

@@ -87,17 +87,13 @@ def calibrate(
         raise ValueError("this teacher was made for another model")
     else:
         uses = [Use(teacher.source, teacher.shape, teacher.match)]
-    costs = costs_of(uses, rounds, processors, heads, wants_restarts(uses, processors, img2img))
+    costs = costs_of(uses, rounds, processors, heads, img2img)
     budget = costs.usual_budget if budget is None else check_integer("budget", budget)
     settings = {"seed": seed, "max_rows": max_rows, "folder": folder}
     teachers = (
         [teacher] if teacher else make_teachers(uses, costs, budget, trials, progress, progress, **settings)
     )
     return fit_plan(teachers, costs, budget, trials, heads, progress, picture)
-
-
-def wants_restarts(uses: Sequence[Use], processors: int, img2img: bool | None) -> bool:
-    return len(uses) > 1 and processors == 1 and uses[0].match is None if img2img is None else img2img
 
 
 def uses_of(

@@ -11,14 +11,15 @@ import typer
 from scipy.optimize import minimize
 
 import diffsamp as ds
-from diffsamp.evaluation.distances import projections, wasserstein
+from diffsamp.bench.suite.transformer import transformer
+from diffsamp.evaluation.distances import measure_for
 from diffsamp.evaluation.metrics import errors
 from diffsamp.evaluation.reference import converged_with_noise
 from diffsamp.methods.sde import CONSTANTS, Constants
 from diffsamp.models import targets
 from diffsamp.support.memo import Memo
 
-SEED, DIRECTIONS, PULL, PATH_WEIGHT = 1, 16, 0.01, 0.5
+SEED, DIRECTIONS, PULL, PATH_WEIGHT, PICTURE_WEIGHT = 1, 16, 0.01, 0.5, 3
 
 
 def main(family: Literal["diffusion", "flow"], evaluations: int = 150) -> None:
@@ -29,25 +30,34 @@ def main(family: Literal["diffusion", "flow"], evaluations: int = 150) -> None:
         (targets.mixture(1, SEED + 4, schedule), 8192),
         (targets.latent(schedule or targets.latent_schedule(), 3, SEED), 96),
     ]
+    if family == "flow":  # exact targets alone do not notice grain
+        counted.append((transformer().for_rows(torch.arange(20)), 20))
     noises = [ds.randn((count, *(model.shape or ())), SEED) for model, count in counted]
     beds = [
         (model, noise, converged_with_noise(model, noise))
         for (model, _), noise in zip(counted, noises, strict=True)
+    ]
+    measures = [measure_for(wanted) for _, _, wanted in beds]
+    described = [
+        measure.describe(wanted)[:, : None if wanted.ndim > 2 else DIRECTIONS]
+        for measure, (_, _, wanted) in zip(measures, beds, strict=True)
     ]
     start = np.log(CONSTANTS[family])
 
     def loss(point: np.ndarray) -> float:
         """Distances between distributions, and errors on the path."""
         total = PULL * float(np.square(point - start).sum())
-        for model, noise, wanted in beds:
+        for (model, noise, wanted), measure, rows in zip(beds, measures, described, strict=True):
             fresh = copy.copy(model.schedule)
             for steps in 10, 20:
                 fresh.kept = Memo()
                 with patch.dict(CONSTANTS, {family: Constants(*np.exp(point).tolist())}):
                     found = ds.sample(model, noise=noise, plan=ds.make_plan(fresh, "sde", steps)).samples
-                distance = wasserstein(*(projections(each)[:, :DIRECTIONS] for each in (found, wanted)))
-                total += (math.log(distance) + PATH_WEIGHT * math.log(errors(found, wanted).mean())) / (
-                    2 * len(beds)
+                distance = measure.distance(measure.describe(found)[:, : rows.shape[1]], rows)
+                total += (
+                    (PICTURE_WEIGHT if wanted.ndim > 2 else 1)
+                    * (math.log(distance) + PATH_WEIGHT * math.log(errors(found, wanted).mean()))
+                    / (2 * len(beds))
                 )
         return total
 

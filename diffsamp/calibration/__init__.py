@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from diffsamp.calibration.costs import BUDGET, MOST_PROCESSORS, MOST_ROUNDS, TRIALS, Costs
+from diffsamp.calibration.costs import (
+    BUDGET,
+    MOST_PROCESSORS,
+    MOST_REFINED,
+    MOST_RESTARTED,
+    MOST_ROUNDS,
+    TRIALS,
+    Costs,
+)
 from diffsamp.calibration.course import Course
 from diffsamp.calibration.matching import Match
 from diffsamp.calibration.report import describe
@@ -44,19 +52,25 @@ class Use(NamedTuple):
     match: Match | None = None
 
 
-def costs_of(uses: Sequence[Use], rounds: int, processors: int, heads: str | bool, img2img: bool) -> Costs:
+def costs_of(
+    uses: Sequence[Use], rounds: int, processors: int, heads: str | bool, img2img: bool | None
+) -> Costs:
     model, _, match = uses[0]
     # A mean sample and heads have one size.
     refines = isinstance(model, Network) and bool(layers_of(model.fn)) and fingerprint(model) is not None
-    refines = refines and len({use.shape for use in uses}) == 1
+    size = max(math.prod(use.shape) for use in uses)
+    refines = refines and len({use.shape for use in uses}) == 1 and size <= MOST_REFINED
     if isinstance(heads, str) and not (refines and processors == 1):
         raise ValueError(
             "heads need a network from diffsamp.wrap or diffsamp.load, one size and one processor"
         )
-    if img2img and (processors > 1 or match is not None):
-        raise ValueError("img2img needs a sequential plan that matches no run")
-    size = max(math.prod(use.shape) for use in uses)
-    return Costs(rounds, processors, size, match, refines and bool(heads), img2img)
+    costs = Costs(rounds, processors, size, match, refines and bool(heads))
+    possible = processors == 1 and match is None and rounds <= MOST_RESTARTED
+    if img2img and not possible:
+        raise ValueError(
+            f"img2img needs a sequential plan of up to {MOST_RESTARTED} rounds that matches no run"
+        )
+    return replace(costs, restarts=possible and len(uses) > 1 if img2img is None else img2img)
 
 
 def make_teachers(

@@ -13,6 +13,8 @@ BUDGET = 30_000
 SMALL_SAMPLE, SMALL_BUDGET = 256, 300_000  # a head has few numbers to learn from in a sample this small
 TRIALS = 40
 MOST_ROUNDS, MOST_PROCESSORS = 64, 32
+# So that a plan fits in its file: rounds with restarts, and numbers in a mean sample or in heads.
+MOST_RESTARTED, MOST_REFINED = 32, 2**21
 SHORTEST_TEACHER, TEACHER_OVER_STUDENT = 24, 3  # in calls
 # Trajectories: as many as hold this many numbers, within these limits.
 AMPLE_NUMBERS, AMPLE_LARGE, AMPLE_SMALL = 2**19, 128, 4096

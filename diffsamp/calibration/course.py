@@ -14,13 +14,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffsamp.calibration import aim as aiming
-from diffsamp.calibration.costs import COMPARED, SMALL_SAMPLE, Costs
+from diffsamp.calibration.costs import COMPARED, MOST_REFINED, SMALL_SAMPLE, Costs
 from diffsamp.calibration.fitting import Fit, fit_weights
 from diffsamp.calibration.matching import SchedulerMatch
 from diffsamp.calibration.picture import SHOWN, Outcome, draw
 from diffsamp.calibration.report import interval, is_clear_gain, summary
 from diffsamp.calibration.restarts import fit_restarts
-from diffsamp.calibration.search import Choice, search
+from diffsamp.calibration.search import Choice, by_hardness, search
 from diffsamp.calibration.site import Site, find_site
 from diffsamp.calibration.student import Lesson
 from diffsamp.calibration.teacher import FEWEST_TRAJECTORIES, Teacher
@@ -74,9 +74,9 @@ class Course:
         return fit_weights(lessons, self._bands, choice.levels, aim, trust=choice.trust, **refining)
 
     def _search(
-        self, hardest: Sequence[Lesson], refining: dict[str, Any], bar: tqdm
+        self, hardest: Sequence[Lesson], usual: Tensor, refining: dict[str, Any], bar: tqdm
     ) -> tuple[Choice, Choice, np.ndarray]:
-        """The plain plan's choice, the refined one's, and the aim of both."""
+        """The plain plan's choice, the refined one's, and the aim of both. `usual` are `auto`'s errors."""
         teacher, rounds, nodes = self.teachers[0], self.costs.rounds, self.costs.processors
 
         def trial(choice: Choice, aim: np.ndarray, refining: dict[str, Any]) -> Fit:
@@ -85,7 +85,8 @@ class Course:
 
         def score(refining: dict[str, Any], choice: Choice) -> float:
             # Roots, so that one sample which changes mode does not choose the grid.
-            return float(trial(choice, aiming.STRAIGHT, refining).errors.sqrt().mean().nan_to_num(math.inf))
+            ratios = trial(choice, aiming.STRAIGHT, refining).errors / usual
+            return float(ratios.sqrt().mean().nan_to_num(math.inf))
 
         aims = self._trials >= 1.5 * aiming.RUNS and rounds > 1
         left = self._trials - aims * aiming.RUNS
@@ -107,8 +108,15 @@ class Course:
             return None
         site, calls = find_site(teacher, str(heads) if named else None)
         self.spent += calls * teacher.model.rows_per_sample
-        size = 0 if site is None else 4 * math.prod(site.readout.features) * self.count * len(self.teachers)
-        return site if named or size <= FEATURE_BYTES else None
+        if site is None:
+            return None
+        held = 4 * math.prod(site.readout.features) * self.count * len(self.teachers)
+        stored = 2 * self.costs.rounds * site.outputs * site.readout.features[0] * math.prod(site.window)
+        if stored > MOST_REFINED and named:
+            raise ValueError(
+                f"heads for {self.costs.rounds} rounds of that layer would not fit in a plan's file"
+            )
+        return site if stored <= MOST_REFINED and (named or held <= FEATURE_BYTES) else None
 
     def _present_sampler(self) -> dict[str, float]:
         """The error of what the user runs today, at as many steps."""
@@ -143,18 +151,18 @@ class Course:
         auto = make_plan(teacher.model.schedule, "auto", costs.rounds)
         assert isinstance(auto, TablePlan)
         by_lesson = self._run_plan("auto", self._all, auto)
-        # A few trajectories make most of the mean error, so the search should see those.
         hardest = [
-            Lesson(own, errors.argsort(descending=True)[: self._searched])
+            Lesson(own, by_hardness(errors, self._searched))
             for own, errors in zip(self.teachers, by_lesson, strict=True)
         ]
+        usual = torch.cat([errors[rows] for (_, rows), errors in zip(hardest, by_lesson, strict=True)])
         title = f"Calibrating {costs.rounds}×{costs.processors}"
         with tqdm(total=self._trials + 1, desc=title, unit="fit", leave=False, disable=not progress) as bar:
             # Heads cost more to fit than large samples gain from them in a search.
             refining = (
                 {} if mean is None else {"mean": mean, "site": site if costs.size <= SMALL_SAMPLE else None}
             )
-            plain, refined, aim = self._search(hardest, refining, bar)
+            plain, refined, aim = self._search(hardest, usual.clamp(min=1e-12), refining, bar)
             plan, traits, errors = auto, None, (baseline := torch.cat(by_lesson))
             if is_clear_gain((fit := self._fit(self._all, plain, aim)).errors, baseline):
                 plan, traits, errors = fit.plan, fit.traits, fit.errors

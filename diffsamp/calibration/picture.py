@@ -27,6 +27,7 @@ def _side_by_side(samples: Tensor) -> np.ndarray:
 
 def draw(outcomes: Mapping[str, Outcome], teacher: Tensor, title: str, path: str | os.PathLike[str]) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     pictures, rows = teacher.ndim > 3, len(outcomes) + 1
     figure = Figure(figsize=(6 + 5 * pictures, 1 + 0.9 * rows), dpi=110, layout="constrained")
@@ -41,13 +42,16 @@ def draw(outcomes: Mapping[str, Outcome], teacher: Tensor, title: str, path: str
         xlabel="RMS distance from the teacher: each sample, and the mean",
         ylim=(rows - 1.5, -0.5),
     )
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter="")
     axes.set_yticks(range(len(outcomes)), list(outcomes))
     if pictures:
         low, high = np.quantile(_side_by_side(teacher), [0.005, 0.995])
         for place, (name, samples) in enumerate(
             [("teacher", teacher), *((n, o.samples) for n, o in outcomes.items())]
         ):
-            strip = figure.add_subplot(grid[place, 1], xticks=[], yticks=[], ylabel=name)
+            strip = figure.add_subplot(
+                grid[place, 1], xticks=[], yticks=[], ylabel=name.replace(" or ", " or\n")
+            )
             strip.imshow(((_side_by_side(samples) - low) / (high - low or 1)).clip(0, 1))
     figure.suptitle(title)
     with replacing(path) as temporary:

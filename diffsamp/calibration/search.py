@@ -5,6 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from diffsamp.calibration.teacher import Teacher
 from diffsamp.methods import make_plan
@@ -148,3 +150,11 @@ def search(
     return Choice(
         _compass(lambda moves: usable(_bent(start, moves)), FIRST_BENDS, LEAST_MOVE, trials), trials.trust
     )
+
+
+def by_hardness(errors: Tensor, count: int) -> Tensor:
+    """Rows drawn in proportion to their errors, so that each stands for an equal share of the mean."""
+    errors, order = errors.nan_to_num(0, 0).double().sort(descending=True)
+    places = torch.searchsorted(errors.cumsum(0), (torch.arange(count) + 0.5) / count * errors.sum())
+    ramp = torch.arange(count)  # no row twice
+    return order[(places - ramp).cummax(0).values.clamp(0, len(order) - count) + ramp]

@@ -111,6 +111,8 @@ def _site(
     index = cells.flatten().argsort()[_sources(layer, numbers, probe)]
     # Outputs that no sample shows, such as a learned variance, need no head.
     used, output = (index // math.prod(positions)).unique(return_inverse=True)
+    if len(used) > MOST_FEATURES:
+        raise Unfit(f"it is too large; it may have {MOST_FEATURES:,} outputs")
     index = output * math.prod(positions) + index % math.prod(positions)
     return Site(place, Readout(features, index), len(used), (width,) * len(positions))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from diffsamp import calibration
-from diffsamp.calibrating import run_to_match, uses_of, wants_restarts
+from diffsamp.calibrating import run_to_match, uses_of
 from diffsamp.cli import pipelines
 from diffsamp.cli.options import Device, Labels, ModelName, Overwrite, open_model, shows_progress
 from diffsamp.jobs.identity import model_identity
@@ -94,10 +94,7 @@ def calibrate(
         use._replace(match=run_to_match(use.model, None, match_steps, max(rounds), max(processors)))
         for use in uses
     ]
-    costs = {
-        size: calibration.costs_of(uses, *size, heads, wants_restarts(uses, size[1], img2img))
-        for size in paths
-    }
+    costs = {size: calibration.costs_of(uses, *size, heads, img2img) for size in paths}
     target, maker = uses[0].model, "`diffsamp calibrate` for this model, labels and guidance"
     scales_used = " ".join(dict.fromkeys(str(use.model.guidance) for use in uses))
     identity = f"{model_identity(target, model)} {label or None} {scales_used}"

@@ -123,7 +123,11 @@ class PipelineModel(Model):
         return torch.from_numpy(self.with_timesteps(stock, steps).timeline.levels[:-1])
 
     def with_guidance(self, guidance: float) -> Self:
-        return type(self)(self.pipe, self._given | {guidance_name(self.pipe, self._given): guidance})
+        if (name := guidance_name(self.pipe, self._given)) not in self._accepted:
+            raise ValueError(
+                f"this pipeline's call takes no {name}; set its guidance beforehand, and leave it out"
+            )
+        return type(self)(self.pipe, self._given | {name: guidance})
 
     def unclipped(self) -> Self:
         model = copy.copy(self)

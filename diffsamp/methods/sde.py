@@ -26,21 +26,48 @@ START, OWN = range(2)  # what a quantity is linear in; then each round's noise, 
 class Constants(NamedTuple):
     """`python -m benchmarks.tuning.sde` sets them. Sizes are in units of the schedule's `data_scale`."""
 
-    smallest: float = 0.1
-    largest: float = 10.0
-    size_tilt: float = 0.5  # how much more a size counts than one that is e times smaller
-    forgetting: float = 2.0  # how much less an error counts where the run will yet shrink it e times
-    following: float = 0.2  # the weight of the path, beside the variance's 1
-    point_weight: float = 1.0
-    roughness: float = 0.05  # of an output, where its coordinate takes shape
-    network_noise: float = 0.002
+    smallest: float
+    largest: float
+    size_tilt: float  # how much more a size counts than one that is e times smaller
+    forgetting: float  # how much less an error counts where the run will yet shrink it e times
+    following: float  # the weight of the path, beside the variance's 1
+    point_weight: float
+    roughness: float  # of an output, where its coordinate takes shape
+    network_noise: float
     # Factors on `auto`'s levels: the second, one past the middle, and the last.
-    high_move: float = 1.0
-    low_move: float = 1.0
-    bottom_move: float = 1.0
+    high_move: float
+    low_move: float
+    bottom_move: float
 
 
-CONSTANTS = {"diffusion": Constants(), "flow": Constants()}
+CONSTANTS = {
+    "diffusion": Constants(
+        smallest=0.059,
+        largest=24.0,
+        size_tilt=0.41,
+        forgetting=1.5,
+        following=0.25,
+        point_weight=0.38,
+        roughness=0.076,
+        network_noise=0.0013,
+        high_move=0.73,
+        low_move=0.4,
+        bottom_move=0.74,
+    ),
+    "flow": Constants(
+        smallest=0.11,
+        largest=8.6,
+        size_tilt=0.39,
+        forgetting=1.5,
+        following=0.46,
+        point_weight=1.1,
+        roughness=0.05,
+        network_noise=0.0016,
+        high_move=0.68,
+        low_move=0.65,
+        bottom_move=0.59,
+    ),
+}
 
 
 def check_eta(eta: object) -> float:
@@ -68,9 +95,8 @@ def sde(sigmas: np.ndarray, schedule: NoiseSchedule, eta: float = 1.0) -> TableP
     if not 2 < len(sigmas) <= LONGEST_FIT + 1:
         return second_order(sigmas, eta)
     scale = schedule.data_scale
-    lowest = min(schedule.sigma_min, sigmas[-2]) / scale
     table = _fitted_table(
-        CONSTANTS[family(schedule)], tuple((sigmas / scale).tolist()), eta, lowest, schedule.fineness
+        CONSTANTS[family(schedule)], tuple((sigmas / scale).tolist()), eta, schedule.fineness
     )
     return NoisyPlan(
         TablePlan.sequential(sigmas, table[:, 1], table[:, 2:], DENOISED), scale * abs(table[:, 0]), eta
@@ -101,9 +127,7 @@ def second_order(sigmas: np.ndarray, eta: float) -> NoisyPlan:
 
 
 @lru_cache(maxsize=32)
-def _fitted_table(
-    constants: Constants, grid: tuple[float, ...], eta: float, lowest: float, fineness: float
-) -> np.ndarray:
+def _fitted_table(constants: Constants, grid: tuple[float, ...], eta: float, fineness: float) -> np.ndarray:
     """Each round's noise, its carry and then its weights."""
     steps, smallest = len(grid) - 1, constants.smallest * fineness
     size = np.append(np.geomspace(smallest, constants.largest, SIZES), 0)[:, None]
@@ -112,7 +136,10 @@ def _fitted_table(
     outputs: list[np.ndarray] = []
     for step in range(steps):
         sigma, following = grid[step : step + 2]
-        spread, next_spread = np.hypot(size, sigma), np.hypot(size, following or lowest)
+        if not following:  # a fitted last step would restore some variance, but leave grain on flat ground
+            table[step, 2] = 1
+            break
+        spread, next_spread = np.hypot(size, sigma), np.hypot(size, following)
         slope = (size / spread) ** 2
         rough = np.hypot(
             constants.roughness * slope * (1 - slope) * spread,
@@ -122,8 +149,6 @@ def _fitted_table(
         kept = (next_spread / spread) ** eta**2
         fresh = unit[OWN + step] * np.ones_like(size)
         exact = next_spread * (kept * exact / spread + np.sqrt(1 - kept**2) * fresh)
-        if not following:
-            exact = exact * (size / next_spread) ** 2
         lasting = size[:-1, 0] / next_spread[:-1, 0]
         importance = size[:-1, 0] ** (math.log(constants.size_tilt) / 2) * lasting ** math.log(
             constants.forgetting
@@ -136,7 +161,7 @@ def _fitted_table(
             ratio ** (1 + eta**2),
             1 - ratio ** (1 + eta**2),
         )
-        terms = np.stack([fresh * (following > 0), state, *outputs])
+        terms = np.stack([fresh, state, *outputs])
         weights = table[step, : len(terms)] = _fit(terms, exact, importance, first, constants.following)
         state = np.tensordot(weights, terms, 1)
     table.flags.writeable = False
