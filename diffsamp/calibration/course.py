@@ -170,7 +170,9 @@ class Course:
             report, parts = summary(errors, baseline), dict[str, Any]()
             if mean is not None:
                 fit = self._fit(self._all, refined, aim, mean=mean, site=site)
-                if is_clear_gain(fit.errors, errors) and is_clear_gain(fit.errors, baseline):
+                # Two good plans differ most on the few samples that change mode, which roots count less.
+                better = fit.errors.mean() < errors.mean() and is_clear_gain(fit.errors.sqrt(), errors.sqrt())
+                if better and is_clear_gain(fit.errors, baseline):
                     self._note("with heads" if fit.heads else "free step", fit)
                     report = summary(fit.errors, baseline) | {
                         f"plain_{k}": v for k, v in interval(errors).items()

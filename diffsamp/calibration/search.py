@@ -143,9 +143,12 @@ def search(
         auto = make_plan(teacher.model.schedule, "auto", rounds + free).levels()[int(free) : -1, None]
         # With no trial, the first stands. A long run gains little from a low start, and rare samples lose.
         starts.insert(int(free and rounds > SHORT_RUN), usable(auto))
+    # Heads gain little on half of a fit, which trials without them cannot show.
+    doubts = nodes == 1 and (plain is None or plain.trust == 0)
+    if doubts:
         trials.trust = min((0.0, 1.0), key=partial(trials, starts[0]))
     start = min(starts, key=trials)
-    if nodes == 1:
+    if doubts:
         trials.trust = min((trials.trust, 0.5), key=partial(trials, start))
     return Choice(
         _compass(lambda moves: usable(_bent(start, moves)), FIRST_BENDS, LEAST_MOVE, trials), trials.trust
