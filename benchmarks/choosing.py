@@ -19,6 +19,7 @@ SAMPLERS: dict[str, dict[str, Any]] = {
     "auto": {},
     "unipc": {"method": "unipc"},
     "ddim": {"method": "ddim"},
+    "sde": {"method": "sde"},
     "midpoint": {"method": "midpoint"},
     "midpoint, 5 segments": {"method": "midpoint", "segments": 5},
     "paper": {"method": "paper"},

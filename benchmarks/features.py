@@ -184,7 +184,7 @@ def picture(path: Path = Path("docs/images/editing.png")) -> None:
     for axes, (name, samples) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
         axes.imshow(torch.cat(list(samples[:, 0]), 1), cmap="gray", vmin=-1, vmax=1)
         axes.set(xticks=[], yticks=[14], yticklabels=[name])
-    figure.savefig(path)
+    figure.savefig(path, bbox_inches="tight")
 
 
 def _scheduler_loop(scheduler: Any, x: Tensor) -> None:

@@ -62,14 +62,16 @@ def test_one_seed_gives_nearly_the_same_sample_at_any_step_count():
 
 
 def test_it_follows_the_path_more_closely_than_the_peers():
-    bed = Bed(targets.latent(targets.latent_schedule()), 64, noisy=True)
-    assert bed.ours("sde", method="sde", steps=10).errors.mean() < 0.9 * bed.peers(10)[0].errors.mean()
+    bed = Bed(targets.mixture(2, seed=9), 512, noisy=True)
+    assert bed.ours("sde", method="sde", steps=10).errors.mean() < 0.75 * bed.peers(10)[0].errors.mean()
 
 
-def test_sweeps_the_module_and_k_diffusion_agree_with_sample():
+@pytest.mark.parametrize("worth_keeping", [0, 2**30])
+def test_sweeps_the_module_and_k_diffusion_agree_with_sample(worth_keeping, monkeypatch):
     model = gaussian_model("edm", "sample")
     plan = ds.make_plan(model.schedule, "sde", 12, eta=0.7)
     expected = ds.sample(model, noise=NOISE, plan=plan).samples
+    monkeypatch.setattr("diffsamp.engine.noise.WORTH_KEEPING", worth_keeping)
     module = ds.as_module(model, plan=plan)
     found = [
         ds.sample(model, noise=NOISE, plan=plan, processors=5, tolerance=0).samples,

@@ -94,13 +94,12 @@ class Course:
         plain = best = search(teacher, rounds, nodes, first, partial(score, {}))
         if refining:
             best = search(teacher, rounds, nodes, left - first, partial(score, refining), plain)
-        if not (aims and best.trust):
-            return plain, best, aiming.STRAIGHT
-        return (
-            plain,
-            best,
-            aiming.best_aim(lambda aim: aiming.comparable(trial(best, aim, refining).residuals)),
-        )
+
+        def residuals(aim: np.ndarray) -> Tensor:
+            """Each over its usual size, since hard samples were drawn more often."""
+            return aiming.comparable(trial(best, aim, refining).residuals) / usual[:, None]
+
+        return plain, best, aiming.best_aim(residuals) if aims and best.trust else aiming.STRAIGHT
 
     def _site(self, heads: str | bool) -> Site | None:
         teacher, named = self.teachers[0], isinstance(heads, str)

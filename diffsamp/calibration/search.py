@@ -145,9 +145,8 @@ def search(
         starts.insert(int(free and rounds > SHORT_RUN), usable(auto))
     # Heads gain little on half of a fit, which trials without them cannot show.
     doubts = nodes == 1 and (plain is None or plain.trust == 0)
-    if doubts:
-        trials.trust = min((0.0, 1.0), key=partial(trials, starts[0]))
-    start = min(starts, key=trials)
+    choices = [Choice(starts[0], 0.0)] * doubts + [Choice(each, 1.0) for each in starts]
+    start, trials.trust = min(choices, key=lambda choice: trials(*choice))
     if doubts:
         trials.trust = min((trials.trust, 0.5), key=partial(trials, start))
     return Choice(

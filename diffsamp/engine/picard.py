@@ -8,6 +8,7 @@ from torch import Tensor
 
 from diffsamp.engine import sweep
 from diffsamp.engine.binding import Binding
+from diffsamp.engine.noise import PathNoise
 from diffsamp.engine.run import Adopt, Run, require_finite
 from diffsamp.support.errors import ModelOutputError, check_integer
 from diffsamp_kernels import layout, uses_triton
@@ -39,6 +40,7 @@ class Sweeps(Run):
         self.width = self.nodes = width
         self.fused = uses_triton(self.device, self.dtype) and self.plan.path is None  # the kernel knows none
         self._kernels: Any = sweep
+        self._path: PathNoise | None = None
         if self.fused:
             from diffsamp_kernels import sweep_triton
 
@@ -83,8 +85,9 @@ class Sweeps(Run):
     def _scanned(self, output: Tensor) -> Window:
         output, keys = self._enter(output), self.keys if self.plan.noisy else None
         window = self._kernels.measure_gains(self._window, output)
-        if self.plan.path is not None:
-            return sweep.scan(window, output, keys, None, self.binding.path(self.device))
+        if self.plan.path is not None and keys is not None:
+            self._path = self._path or PathNoise(self.binding, keys, output.shape[2])
+            return sweep.scan(window, output, None, None, self._path.of_window)
         return self._kernels.scan(window, output, keys, self.bands and self.bands.band)
 
     def _fail(self, broken: Tensor) -> None:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from diffsamp.engine.binding import Binding
 from diffsamp.engine.frame import Frame
+from diffsamp.engine.noise import PathNoise
 from diffsamp.engine.run import Run
 from diffsamp.engine.step import Row, State, step
 from diffsamp.models.base import Call, per_row
-from diffsamp.plans.path import mixed_noise
 from diffsamp_kernels.layout import SIGMA, TIME
 from diffsamp_kernels.random import normal, split
 
@@ -82,6 +82,7 @@ class Stepper(TableRun):
         self._first_rows = None if self.bands is None else rows  # spares a transform back
         # With small samples, slicing the table would cost more than the arithmetic.
         self._sliced: Sliced | None = None
+        self._path: PathNoise | None = None
         if binding.whole is not None and self._frame.plain:
             self._sliced = binding.kept.get((self.device, self.dtype, start.ndim), self._slice)
 
@@ -121,11 +122,8 @@ class Stepper(TableRun):
         assert keys is not None
         if self.plan.path is None:
             return normal(split(keys, self.rounds), size).reshape(self.shape)
-        counters, weights = self.binding.path(self.device)
-        used = slice(self.plan.path.lengths[self.rounds])
-        return mixed_noise(keys, counters[self.rounds, used], weights[self.rounds, used], size).reshape(
-            self.shape
-        )
+        self._path = self._path or PathNoise(self.binding, keys, size)
+        return self._path.of_round(self.rounds).reshape(self.shape)
 
     def launch(self, output: Tensor, noise: Tensor | None = None) -> None:
         if noise is None and self.keys is not None and self.rounds in self.plan.noisy:

@@ -4,12 +4,13 @@ A sweep is the sequential run over a window of rounds, with the model replaced b
 output is corrected for how far its input has moved since, by one number: its gain.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from diffsamp.engine.binding import Binding
 from diffsamp.engine.step import Row, State, step
-from diffsamp.plans.path import mixed_noise
 from diffsamp.schedules.predictions import conversions
 from diffsamp_kernels import layout
 from diffsamp_kernels.layout import BROKEN, MOVED, STILL, Window
@@ -77,7 +78,7 @@ def scan(
     output: Tensor,
     keys: Tensor | None,
     band: Tensor | None,
-    path: tuple[Tensor, Tensor] | None = None,
+    path: Callable[[Tensor], Tensor] | None = None,
 ) -> Window:
     """Step through the window, and judge each node."""
     (position, shift, _), (nodes, _, size) = window.cursor, output.shape
@@ -87,9 +88,8 @@ def scan(
     else:
         table = window.table[index.clamp(max=len(window.table) - 1)].movedim(-1, 1)
     noises: dict[int, Tensor] = {}
-    if keys is not None and path is not None:
-        counters, weights = (part[index.clamp(max=len(part) - 1)] for part in path)
-        noises = dict(enumerate(mixed_noise(keys, counters, weights, size)))
+    if path is not None:
+        noises = dict(enumerate(path(index)))
     elif keys is not None:
         # Finding the few noisy nodes would make another device wait.
         noisy = table[:, layout.NOISE].flatten(1).any(1) if keys.is_cpu else slice(None)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,9 @@ def frechet(first: Tensor, second: Tensor) -> float:
 
 def wasserstein(first: Tensor, second: Tensor) -> float:
     """The RMS over columns of the Wasserstein-2 distance along each, for equally many rows."""
-    return float((first.sort(0).values - second.sort(0).values).square().mean().sqrt())
+    # NumPy sorts whole rows ten times as quickly as PyTorch does columns.
+    ours, theirs = (np.sort(rows.T.contiguous().numpy()) for rows in (first, second))
+    return float(np.sqrt(np.square(ours - theirs).mean()))
 
 
 def projections(samples: Tensor) -> Tensor:
