@@ -5,9 +5,10 @@ python benchmarks/calibration.py small-budget MODEL... | portable | memory
 
 import resource
 import time
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import torch
 import typer
@@ -56,29 +57,23 @@ def small_budget(
 def portable(rounds: int = 5, count: int = 100, sizes: bool = True) -> None:
     """The transformer between guidance 1.5 and 5, and the CIFAR-10 UNet between 16 and 32 pixels."""
     known, rows = subjects(Path("weights")), []
-    guided, unet = known["transformer"].load(), known["cifar10"].load() if sizes else None
-    cases: list[tuple[str, ds.Model, dict[str, object], int]] = [
-        ("Guidance 3", guided, {"guidance": [1.5, 5]}, count)
+    cases: list[tuple[str, str, dict[str, Any], int | None]] = [
+        ("Guidance 3", "transformer", {"guidance": [1.5, 5]}, None)
     ]
-    if unet is not None:
-        unet.shape = (3, 24, 24)
-        cases.append(("24×24 pixels", unet, {"sizes": [(16, 16), (32, 32)], "budget": 1500}, count // 8))
-    for name, model, options, samples in cases:
-        testbed = replace(known["transformer"], load=lambda model=model: model).testbed(samples, SEED)  # type: ignore[misc]
-        shared = {"img2img": False, "progress": False, "budget": options.pop("budget", None)}
-        wide, there = (
-            ds.calibrate(model, rounds, **shared, **ranges).unchecked() for ranges in (options, {})
-        )  # type: ignore[arg-type]
-
-        def ratio(ours: ds.Plan, theirs: ds.Plan, testbed: Testbed = testbed) -> str:
-            return with_interval(
-                mean_interval(*(testbed.ours("", plan=plan).errors for plan in (ours, theirs))), 2
-            )  # type: ignore[arg-type]
-
-        auto = ds.make_plan(model.schedule, steps=rounds)
-        rows.append(
-            [name, ratio(wide.without_heads(), there.without_heads()), ratio(wide, there), ratio(wide, auto)]
+    cases += [("24×24 pixels", "cifar10", {"sizes": [(16, 16), (32, 32)]}, 1500)] * sizes
+    for name, subject, ranges, budget in cases:
+        model = known[subject].load()
+        model.shape, model.replayable = (3, 24, 24) if "sizes" in ranges else model.shape, True
+        testbed = Testbed(model, count // 12 if "sizes" in ranges else count, SEED, 20)
+        fit = partial(ds.calibrate, model, rounds, budget=budget, img2img=False, progress=False)
+        wide, there = fit(**ranges).unchecked(), fit().unchecked()
+        pairs = (
+            (wide.without_heads(), there.without_heads()),
+            (wide, there),
+            (wide, ds.make_plan(model.schedule, steps=rounds)),
         )
+        found = ([testbed.ours("", plan=plan).errors for plan in pair] for pair in pairs)
+        rows.append([name, *(with_interval(mean_interval(ours, theirs), 2) for ours, theirs in found)])
     print(markdown_table(["Use", "÷ a plan fitted there, without heads", "With heads", "÷ auto"], rows))
 
 

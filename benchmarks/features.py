@@ -226,7 +226,7 @@ def timing() -> None:
     rows = [
         [name, *(f"{1e3 * each[1]:.1f}" for each in found)]
         for name, *found in zip(works, *times, strict=True)
-    ]  # type: ignore[index]
+    ]
     print(markdown_table(["Work", "One 4×64×64 latent", "Ten"], rows))
 
 
