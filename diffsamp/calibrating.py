@@ -165,7 +165,8 @@ def check_plan(
     model = as_model(model, pipeline_options)
     shape = model.shape or plan.fitted_for.shape
     plan.check_fits(model.schedule, model.shape, None)
-    plan, fitted = plan.without_heads(), plan.fitted_for
+    fitted = plan.fitted_for
+    plan = plan.without_heads()
     like = torch.empty(0, *shape, device=model.device or default_device())
     rows = model.default_rows(shape, like.device) if max_rows is None else max_rows
     rows = check_integer("max_rows", rows, model.rows_per_sample) // model.rows_per_sample
