@@ -1,4 +1,4 @@
-"""The GPU targets of docs/speed.md. It runs offline from a checkout; a row names any package it lacks."""
+"""The GPU rows of docs/speed.md. It runs offline from a checkout; a row names any package it lacks."""
 
 import sys
 import time
@@ -6,7 +6,6 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import tomllib
 import torch
 
 import diffsamp as ds
@@ -16,6 +15,11 @@ from diffsamp.evaluation.timing import bandwidths
 from diffsamp.exact import exact_variances, gaussian_kl
 from diffsamp.models.targets import paper_gaussian
 from diffsamp.support.tables import markdown_table
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 CONFIG = Path(__file__).resolve().parent.parent / "configs" / "speed" / "gpu.toml"
 SECONDS = 330  # after which no race starts

@@ -13,7 +13,7 @@ from diffsamp.engine.run import require_finite
 from diffsamp.methods import chosen_plan
 from diffsamp.methods.density import density_plan
 from diffsamp.methods.inverse import inverse_of
-from diffsamp.models.base import Model, check_model
+from diffsamp.models.base import Call, Model, check_model
 from diffsamp.models.conditioning import Conditioning, placed, select, spread
 from diffsamp.models.modes import evaluating
 from diffsamp.plans import Plan
@@ -110,40 +110,40 @@ def log_likelihood(
     probes, seed, model = min(size, check_integer("probes", probes)), resolve_seed(seed), model.unclipped()
     if model.units is not None and not (model.units[1] > 0).all():
         raise ValueError("the model's data have a constant column, and so no density")
-    plan, weights, rest = density_plan(model.schedule, check_integer("steps", steps, 4, 10_000))
     driver, parts = Driver(model, rows // model.rows_per_sample, graph=False), []
+    check_integer("steps", steps, 4, 10_000)
     for piece, part, conditioning in _chunks(model, data, rows):
+        keys = split(sample_keys(seed, piece, part.device), PROBE_STREAM)
         with true_float32(), torch.inference_mode(False), torch.no_grad(), evaluating(model.sources()):
-            run, total = (
-                _start(model, plan, part.clone(), plain=True),
-                part.new_zeros(len(part), dtype=torch.float64),
-            )
-            call, keys = (
-                driver.caller(conditioning, len(part)),
-                split(sample_keys(seed, piece, part.device), PROBE_STREAM),
-            )
-            for index, sigma in enumerate(torch.from_numpy(plan.levels()[:-1])):
-                with torch.enable_grad():
-                    x = run.x.requires_grad_()
-                    output = call(x.clone(), run.time)
-                    if not output.requires_grad:
-                        raise ValueError(NO_GRADIENTS)
-                    trace = _trace(output, x, _probes(split(keys, index), probes, size))
-                require_finite(run, output.detach())
-                alpha = model.schedule.alpha(sigma)
-                from_input, from_output = conversions(model.prediction, sigma, alpha)[0]
-                total -= (
-                    weights[index] * float(alpha) * (float(from_input) * size + float(from_output) * trace)
-                )
-                run.advance(output.detach())
-        unit = run.samples.double().reshape(len(part), -1) / float(
-            model.schedule.start_scale(torch.tensor(plan.levels()[-1]))
-        )
-        parts.append(
-            (total + size * rest - (unit.square().sum(1) + size * math.log(2 * math.pi)) / 2).to(part.dtype)
-        )
+            call = driver.caller(conditioning, len(part))
+            parts.append(_log_density(model, call, part.clone(), steps, keys, probes).to(part.dtype))
     scales = 0.0 if model.units is None else float(model.units[1].double().log().expand(data.shape[1:]).sum())
     return torch.cat(parts) - scales
+
+
+def _log_density(model: Model, call: Call, data: Tensor, steps: int, keys: Tensor, probes: int) -> Tensor:
+    """On the network's scale."""
+    (plan, weights, rest), schedule = density_plan(model.schedule, steps), model.schedule
+    run, levels, size = (
+        _start(model, plan, data, plain=True),
+        torch.from_numpy(plan.levels()),
+        data[0].numel(),
+    )
+    total = data.new_full(data.shape[:1], size * (rest - math.log(2 * math.pi) / 2), dtype=torch.float64)
+    for index, sigma in enumerate(levels[:-1]):
+        with torch.enable_grad():
+            x = run.x.requires_grad_()
+            output = call(x.clone(), run.time)
+            if not output.requires_grad:
+                raise ValueError(NO_GRADIENTS)
+            trace = _trace(output, x, _probes(split(keys, index), probes, size))
+        require_finite(run, output.detach())
+        alpha = schedule.alpha(sigma)
+        from_input, from_output = map(float, conversions(model.prediction, sigma, alpha)[0])
+        total -= weights[index] * float(alpha) * (from_input * size + from_output * trace)
+        run.advance(output.detach())
+    noise = run.samples.double().reshape(len(data), -1) / float(schedule.start_scale(levels[-1]))
+    return total - noise.square().sum(1) / 2
 
 
 def _probes(keys: Tensor, count: int, size: int) -> Iterator[Tensor]:

@@ -30,7 +30,8 @@ def network():
 def records():
     models = {label: Labelled(MODELS).model(label) for label in ("centred", "narrow", "modes")}
     return {
-        label: ds.calibrate(model, ROUNDS, trials=1, progress=False).to_record()
+        # With no search, a plan keeps most of auto's weights, and suits the other labels too well.
+        label: ds.calibrate(model, ROUNDS, trials=2, progress=False).to_record()
         for label, model in models.items()
     }
 
@@ -95,8 +96,9 @@ def test_other_weights_stand_trial_though_their_runs_look_the_same(entry):
     def gaussian(variance):
         return ds.Gaussian(MODELS["narrow"].mean, variance, schedule=BETAS)
 
-    plan = ds.calibrate(gaussian(0.1), 10, trials=1, progress=False)
-    with warnings.catch_warnings(action="error", category=ds.UnsuitedPlanWarning):
+    plan = ds.calibrate(gaussian(0.1), 10, trials=2, progress=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ds.UnsuitedPlanWarning)
         in_k_diffusion(gaussian(0.11), plan)
     assert true_ratio(gaussian(0.11), plan, 16) > 1.5
     with pytest.raises(ds.UnsuitedPlanError, match="where auto has"):

@@ -64,7 +64,8 @@ class _Sweeps:
         self.sequential = self._run()[1]
 
     def _run(self, **parallel: Any) -> tuple[int, Tensor]:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
             result = self.sample(**parallel)
         return result.rounds, result.samples.cpu().double().square().sum(0)
 

@@ -86,7 +86,8 @@ def without_the_model(model, plan, count):
     run.finish(model.caller(model.conditioning, 64 * plan.processors))
     outcomes = []
     for trail in zip(*(part.split(count) for part in run.trail()), strict=True):
-        with warnings.catch_warnings(record=True, action="always") as warned:
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
             try:
                 plan.signature.check(traits_of(trail))
                 outcomes.append((False, bool(warned)))
