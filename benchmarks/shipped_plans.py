@@ -7,23 +7,23 @@ from diffsamp.calibration import Teacher
 from diffsamp.shipped import FOLDERS, config_path
 from diffsamp.support.files import cache_folder
 
-MODEL, TRAJECTORIES, STEPS = "google/ddpm-cifar10-32", 128, 48
+MODEL, TRAJECTORIES = "google/ddpm-cifar10-32", 256
 # Evaluations beyond the teacher's, and trials. A CPU is the limit; more of both would help.
 EFFORT = {
-    "5x1": (5000, 32),
-    "7x1": (4400, 10),
-    "10x1": (8200, 22),
-    "20x1": (3700, 1),
-    "5x8": (5700, 1),
-    "7x8": (10_000, 1),
-    "10x8": (11_500, 1),
+    "5x1": (18_000, 40),
+    "7x1": (22_000, 40),
+    "10x1": (44_000, 40),
+    "20x1": (24_000, 1),
+    "5x8": (24_000, 1),
+    "7x8": (44_000, 1),
+    "10x8": (18_000, 1),
 }
 PICTURES = {"5x1": "docs/images/report.png"}
 
 
 def main(names: list[str]) -> None:
     model = ds.load(MODEL)
-    teacher = Teacher(model, TRAJECTORIES, steps=STEPS, max_rows=32, folder=cache_folder() / "shipped")
+    teacher = Teacher(model, TRAJECTORIES, seed=1, max_rows=32, folder=cache_folder() / "shipped")
     for name in names:
         (rounds, processors), (evaluations, trials) = map(int, name.split("x")), EFFORT[name]
         budget = teacher.evaluations + evaluations

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from diffsamp.calibration import TRIALS, Teacher, Use, costs_of, fit_plan, make_teachers
+from diffsamp.calibration import TRIALS, Teacher, Use, costs_of, fit_plan, make_teachers, with_polish
 from diffsamp.calibration.matching import Match, SchedulerMatch
 from diffsamp.calibration.report import summary
 from diffsamp.calibration.teacher import known_shape
@@ -37,6 +37,7 @@ def calibrate(
     guidance: float | Sequence[float] | None = None,
     img2img: bool | None = None,
     heads: str | bool = True,
+    gradients: bool | None = None,
     budget: int | None = None,
     trials: int = TRIALS,
     match: Any = None,
@@ -63,9 +64,11 @@ def calibrate(
         img2img: also fit runs that start midway. By default, if there are several sizes or scales.
         heads: refit a network's last layer for each round, and give it a free first step. It may be the
             name of that layer.
+        gradients: end by backpropagating to the plan's weights. By default, if the model is a network that
+            has gradients, its samples hold up to 4,096 numbers, and the budget allows.
         budget: the most model evaluations, the teacher's and guidance's second rows included. By default
             30,000, or 300,000 for a network's samples of up to 256 numbers.
-        trials: the most trial fits. From 15 on, ten go to the aim and the rest to the grid.
+        trials: the most trial fits. From 15 on, or 30 with gradients, ten go to the aim.
         match, match_steps: follow that many steps of this diffusers scheduler, by default a pipeline's own,
             in place of the converged solution.
         teacher: from `make_teacher`, to share its cost between plans.
@@ -89,6 +92,7 @@ def calibrate(
         uses = [Use(teacher.source, teacher.shape, teacher.match)]
     costs = costs_of(uses, rounds, processors, heads, img2img)
     budget = costs.usual_budget if budget is None else check_integer("budget", budget)
+    costs = with_polish(costs, uses, budget, gradients)
     settings = {"seed": seed, "max_rows": max_rows, "folder": folder}
     teachers = (
         [teacher] if teacher else make_teachers(uses, costs, budget, trials, progress, progress, **settings)

@@ -15,7 +15,7 @@ from helpers import relative_error
 from networks import SHAPE, Telling, telling
 
 NOISE = ds.randn((300, *SHAPE), 9)
-QUICK = {"budget": 12_000, "trials": 1, "progress": False}
+QUICK = {"budget": 12_000, "trials": 1, "gradients": False, "progress": False}
 
 
 def error(model, plan):

@@ -1,4 +1,4 @@
-"""Fit a plan to one model, from noise alone and without gradients."""
+"""Fit a plan to one model, from noise alone."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from diffsamp.calibration.costs import (
     BUDGET,
+    MOST_POLISHED,
     MOST_PROCESSORS,
     MOST_REFINED,
     MOST_RESTARTED,
@@ -19,8 +20,10 @@ from diffsamp.calibration.costs import (
 )
 from diffsamp.calibration.course import Course
 from diffsamp.calibration.matching import Match
+from diffsamp.calibration.polish import WITH_BACKWARD, gives_gradients
 from diffsamp.calibration.report import describe
 from diffsamp.calibration.teacher import Teacher, known_shape
+from diffsamp.engine.driver import NO_GRADIENTS
 from diffsamp.models.base import Model
 from diffsamp.models.fingerprint import fingerprint
 from diffsamp.models.last_layer import layers_of
@@ -73,6 +76,20 @@ def costs_of(
     return replace(costs, restarts=possible and len(uses) > 1 if img2img is None else img2img)
 
 
+def with_polish(costs: Costs, uses: Sequence[Use], budget: int, gradients: bool | None) -> Costs:
+    """By default, for a network of small samples that has gradients, if the budget allows."""
+    model, shape, _ = uses[0]
+    least = costs.least_to_polish(sum(use.model.rows_per_sample for use in uses))
+    usual = isinstance(model, Network) and bool(layers_of(model.fn)) and costs.size <= MOST_POLISHED
+    if not (usual and budget >= least if gradients is None else gradients):
+        return costs
+    if budget < least:
+        raise ValueError(f"gradients need a budget of at least {least:,} for this plan")
+    if not (found := gives_gradients(model, shape)) and gradients:
+        raise ValueError(NO_GRADIENTS)
+    return replace(costs, polishes=found, probed=WITH_BACKWARD if found else 1)
+
+
 def make_teachers(
     uses: Sequence[Use],
     costs: Costs,
@@ -86,9 +103,8 @@ def make_teachers(
     rows = sum(use.model.rows_per_sample for use in uses)
     count = costs.trajectories(budget, rows, len(uses), trials)
     each = costs.teacher_steps + 1 + costs.each
-    total = min(
-        budget, round(rows * count * each + trials * costs.searched(count) * costs.run * rows / len(uses))
-    )
+    search = trials * costs.searched(count) * costs.run * rows / len(uses)
+    total = budget if costs.polishes else min(budget, round(rows * count * each + search))
 
     def announce(seconds: float, found: int) -> None:
         resumed = f", of which {found:,} are done" if found else ""

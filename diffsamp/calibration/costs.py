@@ -4,14 +4,17 @@ import math
 from dataclasses import dataclass
 
 from diffsamp.calibration.fitting import depth_of
+from diffsamp.calibration.heads import SMALL_SAMPLE
 from diffsamp.calibration.matching import Match
+from diffsamp.calibration.polish import FEWEST_RUNS, WITH_BACKWARD
 from diffsamp.calibration.site import MOST_PROBES
 from diffsamp.calibration.teacher import FEWEST_TRAJECTORIES, STEPS
 from diffsamp.support.errors import check_integer
 
 BUDGET = 30_000
-SMALL_SAMPLE, SMALL_BUDGET = 256, 300_000  # a head has few numbers to learn from in a sample this small
+SMALL_BUDGET = 300_000  # for heads on small samples
 TRIALS = 40
+MOST_POLISHED = 2**12  # numbers in a sample, unless gradients are asked for; they take ten times the memory
 MOST_ROUNDS, MOST_PROCESSORS = 64, 32
 # So that a plan fits in its file: rounds with restarts, and numbers in a mean sample or in heads.
 MOST_RESTARTED, MOST_REFINED = 32, 2**21
@@ -34,6 +37,8 @@ class Costs:
     match: Match | None = None
     refines: bool = False
     restarts: bool = False
+    polishes: bool = False
+    probed: int = 0  # evaluations that it took to tell whether the model has gradients
 
     def __post_init__(self) -> None:
         check_integer("rounds", self.rounds, 1, MOST_ROUNDS)
@@ -56,6 +61,15 @@ class Costs:
         return self.rounds * self.processors
 
     @property
+    def markup(self) -> int:
+        """The polish gets as much as the search and the fits do."""
+        return 1 + self.polishes
+
+    def least_to_polish(self, rows: int) -> int:
+        """Budget, of which the polish gets about a third."""
+        return 3 * FEWEST_RUNS * WITH_BACKWARD * self.run * rows
+
+    @property
     def fixed(self) -> int:
         return MOST_PROBES * self.refines + 2 * self.rounds * FEWEST_TRAJECTORIES
 
@@ -76,13 +90,15 @@ class Costs:
 
     def least(self, rows: int) -> int:
         """Budget."""
-        return rows * math.ceil(FEWEST_TRAJECTORIES * (self.teacher_steps + 1 + self.each) + self.fixed)
+        return rows * math.ceil(
+            FEWEST_TRAJECTORIES * (self.teacher_steps + 1 + self.each) + self.fixed + self.probed
+        )
 
     def trajectories(self, budget: int, rows: int, teachers: int, trials: int) -> int:
         """For each of some `teachers`, whose samples take `rows` rows of a call between them."""
-        each = self.teacher_steps + 1 + self.each
-        left = check_integer("budget", budget, self.least(rows)) // rows - self.fixed
-        search = min(SEARCH_SHARE * left, trials * self.searched(int(left / each)) * self.run)
+        each = self.teacher_steps + 1 + self.markup * self.each
+        left = check_integer("budget", budget, self.least(rows)) // rows - self.fixed - self.probed
+        search = min(SEARCH_SHARE * left, self.markup * trials * self.searched(int(left / each)) * self.run)
         affordable = max((left - search) / each, min(left / each, SMALL_BUDGET_TRAJECTORIES / teachers))
         ample = min(max(AMPLE_NUMBERS // self.size, AMPLE_LARGE), AMPLE_SMALL, self.in_memory)
         return max(FEWEST_TRAJECTORIES, int(min(affordable, ample / teachers)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffsamp.calibration import aim as aiming
-from diffsamp.calibration.costs import COMPARED, MOST_REFINED, SMALL_SAMPLE, Costs
+from diffsamp.calibration.costs import COMPARED, MOST_REFINED, Costs
 from diffsamp.calibration.fitting import Fit, fit_weights
+from diffsamp.calibration.heads import SMALL_SAMPLE
 from diffsamp.calibration.matching import SchedulerMatch
 from diffsamp.calibration.picture import SHOWN, Outcome, draw
-from diffsamp.calibration.report import interval, is_clear_gain, summary
+from diffsamp.calibration.polish import polish
+from diffsamp.calibration.report import interval, is_better, is_clear_gain, ratio_of, summary
 from diffsamp.calibration.restarts import fit_restarts
-from diffsamp.calibration.search import Choice, by_hardness, search
+from diffsamp.calibration.search import SHORT_RUN, Choice, by_hardness, search
 from diffsamp.calibration.site import Site, find_site
 from diffsamp.calibration.student import Lesson
 from diffsamp.calibration.teacher import FEWEST_TRAJECTORIES, Teacher
@@ -33,6 +35,12 @@ from diffsamp.plans.refinement import Refinement
 FEATURE_BYTES = 2**30  # of one round, in all the trajectories
 
 
+class Measured(NamedTuple):
+    fit: Fit
+    errors: Tensor  # of each trajectory, as if the fit had not seen it
+    doubt: float = 0.0  # see `interval`
+
+
 class Course:
     """`teachers` are one model's, at each size and guidance scale that the plan is to serve."""
 
@@ -40,12 +48,15 @@ class Course:
         self.teachers, self.costs = teachers, costs
         self._rows = sum(teacher.model.rows_per_sample for teacher in teachers)
         self.spent = sum(teacher.evaluations for teacher in teachers)
-        left = (budget - self.spent) // self._rows - costs.fixed
+        self.spent += costs.probed * teachers[0].model.rows_per_sample
+        self._budget, left = budget, ((budget - self.spent) // self._rows - costs.fixed) // costs.markup
         # Where the budget or memory cannot pay for every trajectory, the fit takes fewer.
         most = min(teachers[0].count, max(FEWEST_TRAJECTORIES, costs.in_memory // len(teachers)))
         self.count = min(most, int(left / costs.each))
         if self.count < FEWEST_TRAJECTORIES:
-            least = self.spent + self._rows * math.ceil(costs.fixed + FEWEST_TRAJECTORIES * costs.each)
+            least = self.spent + self._rows * math.ceil(
+                costs.fixed + FEWEST_TRAJECTORIES * costs.each * costs.markup
+            )
             raise ValueError(
                 f"{costs.rounds} rounds on {costs.processors} processors need a budget of at least {least:,} "
                 "with this teacher"
@@ -71,7 +82,11 @@ class Course:
 
     def _fit(self, lessons: Sequence[Lesson], choice: Choice, aim: np.ndarray, **refining: Any) -> Fit:
         self.spent += len(lessons[0].rows) * choice.levels.size * self._rows
-        return fit_weights(lessons, self._bands, choice.levels, aim, trust=choice.trust, **refining)
+        # A trial on a few trajectories is to tell how the fit to all of them would do.
+        foresight = (1 - len(lessons[0].rows) / self.count) / 2
+        return fit_weights(
+            lessons, self._bands, choice.levels, aim, trust=choice.trust, foresight=foresight, **refining
+        )
 
     def _search(
         self, hardest: Sequence[Lesson], usual: Tensor, refining: dict[str, Any], bar: tqdm
@@ -88,7 +103,7 @@ class Course:
             ratios = trial(choice, aiming.STRAIGHT, refining).errors / usual
             return float(ratios.sqrt().mean().nan_to_num(math.inf))
 
-        aims = self._trials >= 1.5 * aiming.RUNS and rounds > 1
+        aims = self._trials >= 1.5 * aiming.RUNS * self.costs.markup and rounds > 1
         left = self._trials - aims * aiming.RUNS
         first = left // 2 if refining else left
         plain = best = search(teacher, rounds, nodes, first, partial(score, {}))
@@ -103,7 +118,9 @@ class Course:
 
     def _site(self, heads: str | bool) -> Site | None:
         teacher, named = self.teachers[0], isinstance(heads, str)
-        if self.costs.processors > 1:
+        # On large samples, the later calls of a longer run tell all that a head would.
+        useless = self.costs.size > SMALL_SAMPLE and self.costs.rounds > SHORT_RUN
+        if self.costs.processors > 1 or (useless and not named):
             return None
         site, calls = find_site(teacher, str(heads) if named else None)
         self.spent += calls * teacher.model.rows_per_sample
@@ -139,17 +156,14 @@ class Course:
         errors = self._run("scheduler", lessons, solve, runs[self.teachers[0]].calls(rounds))
         return {"scheduler_error": float(torch.cat(errors).mean())}
 
-    def _note(self, name: str, fit: Fit) -> None:
-        shown = self.teachers[0].samples[:SHOWN]
-        self._outcomes[name] = Outcome(fit.errors, shown + fit.residuals[0][:SHOWN].view_as(shown))
+    def _note(self, name: str, fit: Fit, errors: Tensor) -> None:
+        shown = self.teachers[0].samples[: min(SHOWN, len(fit.residuals[0]))]
+        self._outcomes[name] = Outcome(errors, shown + fit.residuals[0][:SHOWN].view_as(shown))
 
-    @torch.no_grad()
-    def plan(self, heads: str | bool, progress: bool) -> TablePlan:
-        costs, teacher = self.costs, self.teachers[0]
-        site, mean = (self._site(heads), teacher.mean) if costs.refines else (None, None)
-        auto = make_plan(teacher.model.schedule, "auto", costs.rounds)
-        assert isinstance(auto, TablePlan)
-        by_lesson = self._run_plan("auto", self._all, auto)
+    def _fits(self, heads: str | bool, by_lesson: list[Tensor], progress: bool) -> list[Fit]:
+        """The plain plan, and a refined one where that is possible. `by_lesson` are `auto`'s errors."""
+        costs = self.costs
+        site, mean = (self._site(heads), self.teachers[0].mean) if costs.refines else (None, None)
         hardest = [
             Lesson(own, by_hardness(errors, self._searched))
             for own, errors in zip(self.teachers, by_lesson, strict=True)
@@ -162,25 +176,45 @@ class Course:
                 {} if mean is None else {"mean": mean, "site": site if costs.size <= SMALL_SAMPLE else None}
             )
             plain, refined, aim = self._search(hardest, usual.clamp(min=1e-12), refining, bar)
-            plan, traits, errors = auto, None, (baseline := torch.cat(by_lesson))
-            if is_clear_gain((fit := self._fit(self._all, plain, aim)).errors, baseline):
-                plan, traits, errors = fit.plan, fit.traits, fit.errors
-                self._note("plan", fit)
-            report, parts = summary(errors, baseline), dict[str, Any]()
-            if mean is not None:
-                fit = self._fit(self._all, refined, aim, mean=mean, site=site)
-                # Two good plans differ most on the few samples that change mode, which roots count less.
-                better = fit.errors.mean() < errors.mean() and is_clear_gain(fit.errors.sqrt(), errors.sqrt())
-                if better and is_clear_gain(fit.errors, baseline):
-                    self._note("with heads" if fit.heads else "free step", fit)
-                    report = summary(fit.errors, baseline) | {
-                        f"plain_{k}": v for k, v in interval(errors).items()
-                    }
-                    parts["refinement"] = self._refinement(fit, mean)
-            if costs.restarts:
-                parts["restarts"] = self._restarts(plain)
-            report |= self._present_sampler() | {"evaluations": self.spent} | self._followed
-        return tied_to([own.source for own in self.teachers], self._shapes, plan, traits, report, **parts)
+            self._plain, fits = plain, [self._fit(self._all, plain, aim)]
+            return fits if mean is None else [*fits, self._fit(self._all, refined, aim, mean=mean, site=site)]
+
+    def _polished(self, fit: Fit, progress: bool) -> Measured:
+        """The held-out samples are few, so they only scale the cross-validated errors."""
+        if self.costs.polishes and fit.errors.isfinite().all():
+            spent, found, before = polish(self._all, fit, (self._budget - self.spent) // self._rows, progress)
+            self.spent += spent * self._rows
+            if found.errors.sqrt().mean() < before.sqrt().mean() and not is_clear_gain(before, found.errors):
+                ratio, doubt = ratio_of(found.errors, before)
+                return Measured(found, ratio * fit.errors, doubt)
+        return Measured(fit, fit.errors)
+
+    @torch.no_grad()
+    def plan(self, heads: str | bool, progress: bool) -> TablePlan:
+        auto = make_plan(self.teachers[0].model.schedule, "auto", self.costs.rounds)
+        assert isinstance(auto, TablePlan)
+        by_lesson = self._run_plan("auto", self._all, auto)
+        baseline, (first, *others) = torch.cat(by_lesson), self._fits(heads, by_lesson, progress)
+        parts: dict[str, Any] = {"restarts": self._restarts()} if self.costs.restarts else {}
+        present = self._present_sampler()
+        rival = first.errors if is_clear_gain(first.errors, baseline) else baseline
+        # One plan is polished. Heads that the polish can move have far more to gain than a table has.
+        hopeful = [fit for fit in others if is_better(fit.errors, rival) or (fit.heads and fit.head_moments)]
+        refined = self._polished(hopeful[0], progress) if hopeful else None
+        plain = Measured(first, first.errors) if hopeful else self._polished(first, progress)
+        if is_clear_gain(plain.errors, baseline):
+            self._note("plan", plain.fit, plain.errors)
+        else:
+            plain = Measured(Fit(auto, []), baseline)
+        report = summary(plain.errors, baseline, plain.doubt)
+        if refined and is_better(refined.errors, plain.errors) and is_clear_gain(refined.errors, baseline):
+            self._note("with heads" if refined.fit.heads else "free step", refined.fit, refined.errors)
+            report = summary(refined.errors, baseline, refined.doubt)
+            report |= {f"plain_{name}": value for name, value in interval(plain.errors).items()}
+            parts["refinement"] = self._refinement(refined.fit)
+        report |= present | {"evaluations": self.spent} | self._followed
+        models = [teacher.source for teacher in self.teachers]
+        return tied_to(models, self._shapes, plain.fit.plan, plain.fit.traits, report, **parts)
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:
@@ -190,13 +224,13 @@ class Course:
     def _followed(self) -> dict[str, float]:
         return {} if self.costs.match is None else {"match_steps": self.costs.match.steps}
 
-    def _refinement(self, fit: Fit, mean: Tensor) -> Refinement:
+    def _refinement(self, fit: Fit) -> Refinement:
         models = [teacher.source for teacher in self.teachers]
         table = tied_to(models, self._shapes, fit.plan, fit.traits, self._followed)
-        return Refinement(table, mean, fingerprint(models[0]) or "", fit.heads)
+        return Refinement(table, fit.mean, fingerprint(models[0]) or "", fit.heads)
 
-    def _restarts(self, plain: Choice) -> tuple[TablePlan, ...]:
-        plans, each = fit_restarts(self._all, self._bands, plain.levels[:, 0], plain.trust)
+    def _restarts(self) -> tuple[TablePlan, ...]:
+        plans, each = fit_restarts(self._all, self._bands, self._plain.levels[:, 0], self._plain.trust)
         self.spent += self.count * each * self._rows
         uses = fitted_for([teacher.source for teacher in self.teachers], self._shapes)
         return tuple(replace(plan, fitted_for=uses) for plan in plans)

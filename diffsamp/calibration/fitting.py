@@ -1,7 +1,7 @@
 """Fits a plan's weights on a given grid, at the cost of one run of that plan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffsamp.calibration.aim import STRAIGHT, aimed_state
-from diffsamp.calibration.heads import HeadFitter
-from diffsamp.calibration.regression import folds_of, regress
+from diffsamp.calibration.heads import HeadFitter, HeadMoments
+from diffsamp.calibration.regression import Moments, folds_of, regress
 from diffsamp.calibration.site import Site
-from diffsamp.calibration.student import Lesson, Student
+from diffsamp.calibration.student import Lesson, Student, starts_of
 from diffsamp.methods import make_plan
 from diffsamp.plans import DENOISED, TablePlan
 from diffsamp.plans.bands import Bands
@@ -30,10 +30,24 @@ class Fit(NamedTuple):
     residuals: list[Tensor]  # of each lesson's final samples, made with weights that did not see them
     traits: Tensor | None = None
     heads: Heads | None = None
+    mean: Tensor | None = None  # the first output, if the first round is free
+    moments: Sequence[Moments] = ()  # of each round
+    head_moments: Mapping[int, HeadMoments] = {}
 
     @property
     def errors(self) -> Tensor:
-        return torch.cat([part.norm(dim=1) / math.sqrt(part.shape[1]) for part in self.residuals])
+        return errors_of(self.residuals)
+
+
+def errors_of(residuals: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.norm(dim=1) / math.sqrt(part.shape[1]) for part in residuals])
+
+
+def table_plan(sigmas: Tensor, table: np.ndarray, bands: Bands | None) -> TablePlan:
+    """From (round, band, node, column), with no more digits than matter."""
+    columns = np.char.mod(f"%.{DIGITS}g", table[:, 0] if bands is None else table).astype(float)
+    weights = columns[..., 1:].reshape(*columns.shape[:-1], -1, sigmas.shape[1])
+    return TablePlan(sigmas, columns[..., 0], weights, DENOISED, bands=bands)
 
 
 def depth_of(rounds: int, nodes: int) -> int:
@@ -55,6 +69,7 @@ def fit_weights(
     mean: Tensor | None = None,
     site: Site | None = None,
     midway: bool = False,
+    foresight: float = 0.0,
 ) -> Fit:
     """The plan with nodes `levels`, (round, node), fitted to all the lessons at once.
 
@@ -64,21 +79,19 @@ def fit_weights(
     The best guess of the next state is not always the best input. So before the last round, a sequential plan
     may keep `auto`'s weights, which were tuned on final samples, and take only a share `trust` of the fit.
     With a `mean`, a free round comes first. A run that starts `midway` starts on the teachers' trajectories.
+
+    With `foresight`, each fold moves that share of the way to the weights that saw it. Errors are too high
+    without it and as much too low with all of it, so a half foretells a fit to endless trajectories.
     """
     first = lessons[0].teacher
     schedule, free, nodes = first.model.schedule, int(mean is not None), levels.shape[1]
     sigmas = torch.tensor(np.vstack([np.full((free, nodes), first.levels[0]), levels, np.zeros(nodes)]))
     rounds, fold = len(sigmas) - 1, torch.cat([folds_of(len(lesson.rows)) for lesson in lessons])
-    depth, scales = (
-        depth_of(rounds, nodes),
-        (schedule.start_scale(sigmas[0]) / schedule.alpha(sigmas[0])).float(),
-    )
+    depth, moments = depth_of(rounds, nodes), []
 
     def start(lesson: Lesson) -> Tensor:
         teacher, rows = lesson
-        if midway:
-            return teacher.state(levels[0, 0], rows)[None]
-        return torch.stack([scale * teacher.noise[rows] for scale in scales])
+        return teacher.state(levels[0, 0], rows)[None] if midway else starts_of(lesson, sigmas[0])
 
     def wanted(student: Student, index: int) -> Tensor:
         teacher, rows = student.teacher, student.rows
@@ -92,11 +105,6 @@ def fit_weights(
     students = [Student(lesson, bands, start(lesson), site and site.layer) for lesson in lessons]
     fitter = None if site is None else HeadFitter(site, rounds - free, fold)
     table = np.zeros((rounds, 1 if bands is None else bands.count, nodes, 1 + depth * nodes))
-
-    def as_plan() -> TablePlan:
-        columns = table[:, 0] if bands is None else table
-        weights = columns[..., 1:].reshape(*columns.shape[:-1], depth, nodes)
-        return TablePlan(sigmas, columns[..., 0], weights, DENOISED, bands=bands)
 
     for index in range(rounds):
         features = []
@@ -114,15 +122,17 @@ def fit_weights(
         gram = torch.cat([student.grams(own, jitter) for student, own in zip(students, targets, strict=True)])
         if not gram.isfinite().all():
             return Fit(
-                as_plan(), [torch.full_like(own[0], torch.inf).reshape(own.shape[1], -1) for own in targets]
+                table_plan(sigmas, table, bands),
+                [torch.full_like(own[0], torch.inf).reshape(own.shape[1], -1) for own in targets],
             )
-        weights = regress(gram, len(jitter), fold)
+        weights, typical = regress(gram, len(jitter), fold)
+        moments.append(typical)
         share = 1.0 if index == rounds - 1 else trust
         if share < 1:
             weights = _auto_weights(schedule, sigmas, index, len(jitter)).lerp(weights, share)
-        table[index, :, : len(targets[0]), : len(jitter)] = np.char.mod(f"%.{DIGITS}g", weights[0].numpy())
+        table[index, :, : len(targets[0]), : len(jitter)] = weights[0].numpy()
         for student in students:
-            student.advance(weights[1:], depth)
+            student.advance(weights[1:].lerp(weights[0], foresight), depth)
         if fitter is not None and features:
             missed = torch.cat(
                 [own[0] - student.inputs()[0] for student, own in zip(students, targets, strict=True)]
@@ -135,9 +145,7 @@ def fit_weights(
                 students, changes.split([len(rows) for _, rows in lessons]), strict=True
             ):
                 student.shift(change[None])
-    residuals = [
-        (student.teacher.model.decode(student.inputs()[0]) - own[0]).reshape(len(student.rows), -1)
-        for student, own in zip(students, targets, strict=True)
-    ]
+    residuals = [student.residuals() for student in students]
     traits = torch.cat([student.traits() for student in students])
-    return Fit(as_plan(), residuals, traits, None if fitter is None else fitter.result())
+    fit = Fit(table_plan(sigmas, table, bands), residuals, traits, mean=mean, moments=moments)
+    return fit if fitter is None else fit._replace(heads=fitter.result(), head_moments=fitter.moments)

@@ -1,6 +1,7 @@
 """Ridge regression from a last layer's input, in this round and the one before, to what the weights miss."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,29 @@ from diffsamp.plans.refinement import Heads
 RIDGES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7)  # over the features' mean variance
 BLOCK = 2**24  # numbers in the patches that are made at once
 LEAST_GAIN = 0.99  # of the error, out of fold, for a head to be kept
+SMALL_SAMPLE = 256  # numbers; such samples gain most from heads, which have few numbers to learn from there
+
+
+class HeadMoments(NamedTuple):
+    """Of one round."""
+
+    gram: Tensor  # of a typical position's (features, 1)
+    centre: Tensor  # which was taken from the features
+    missed: float  # RMS, in the stored head's units
+
+
+def _unpacked(solution: Tensor, centre: Tensor, each: torch.Size) -> tuple[Tensor, Tensor]:
+    """Weights (age, output, *`each`) and a bias, from (centred features and 1, output)."""
+    weights = solution[:-1].T.reshape(solution.shape[1], -1, *each)
+    return weights.transpose(0, 1), solution[-1] - centre @ solution[:-1]
+
+
+def add_head(weights: Tensor, bias: Tensor, index: int, solution: Tensor, centre: Tensor) -> None:
+    """To that round of (round, age, output, ...), where a head is stored with the features that it reads."""
+    by_age, own_bias = _unpacked(solution, centre, weights.shape[3:])
+    bias[index, 0] += own_bias
+    for age, own in enumerate(by_age):
+        weights[index - age, age] += own
 
 
 class HeadFitter:
@@ -22,6 +46,9 @@ class HeadFitter:
         self.site, self._fold, self._before = site, fold, list[Tensor]()
         self._weights = torch.zeros(rounds, 2, site.outputs, site.readout.features[0], *site.window)
         self._bias, self._round = torch.zeros(rounds, 2, site.outputs), 0
+        self.moments = dict[
+            int, HeadMoments
+        ]()  # by round; on large samples, a polish only adds noise to heads
 
     def result(self) -> Heads | None:
         readout, weights, bias = self.site.readout, self._weights.flatten(1, 2), self._bias.flatten(1)
@@ -44,15 +71,11 @@ class HeadFitter:
         total, count = sums.sum(0), len(centre) + 1
         variance = total.diagonal()[: count - 1].mean()
 
-        def solve(moments: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+        def solve(moments: Tensor, ridge: float) -> Tensor:
             gram = moments[:count, :count].clone()
             gram.diagonal()[:-1] += ridge * variance + 1e-30
             factor, failed = torch.linalg.cholesky_ex(gram)
-            found = torch.cholesky_solve(moments[:count, count:], factor).float() * (
-                math.nan if failed else 1
-            )
-            weights = found[:-1].T.reshape(self.site.outputs, len(ages), *self._weights.shape[3:])
-            return weights.transpose(0, 1), found[-1] - centre @ found[:-1]
+            return torch.cholesky_solve(moments[:count, count:], factor).float() * (math.nan if failed else 1)
 
         best, chosen, least = torch.zeros_like(missed), None, LEAST_GAIN * missed.norm(dim=1).mean()
         before = torch.tensor(math.inf)
@@ -60,17 +83,21 @@ class HeadFitter:
             found = torch.zeros_like(missed)
             for fold in self._fold.unique().tolist():
                 rows = self._fold == fold
-                found[rows] = self._predict(*solve(total - sums[fold], ridge), [age[rows] for age in ages])
+                found[rows] = self._predict(
+                    *_unpacked(solve(total - sums[fold], ridge), centre, self._weights.shape[3:]),
+                    [age[rows] for age in ages],
+                )
             if not (error := (missed - found).norm(dim=1).mean()) < before:
                 break
             before = error
             if error < least:
                 best, chosen, least = found, ridge, LEAST_GAIN * error
         if chosen is not None:
-            weights, bias = solve(total, chosen)
-            self._bias[index, 0] = scale * bias
-            for age, own in enumerate(weights):
-                self._weights[index - age, age] = scale * own
+            add_head(self._weights, self._bias, index, scale * solve(total, chosen), centre)
+        if missed.shape[1] <= SMALL_SAMPLE:
+            left = float((missed - best).square().mean(1) @ importance / importance.sum()) ** 0.5
+            gram = total[:count, :count] / total[count - 1, count - 1]
+            self.moments[index] = HeadMoments(gram, centre, scale * left)
         return best
 
     def _moments(
@@ -91,8 +118,8 @@ class HeadFitter:
             columns = torch.cat([inputs, cells.unflatten(1, (site.outputs, positions)).mT], 2)
             columns = (columns * importance[rows, None, None].sqrt()).flatten(0, 1)
             # Few positions need the least ridge, which is below float32's rounding.
-            columns = columns.double() if columns.numel() * width < 2**31 else columns
-            total += columns.T @ columns
+            block = (columns.double() if columns.numel() * width < 2**31 else columns).numpy()
+            total += torch.from_numpy(block.T @ block)  # NumPy computes only one triangle
         return total
 
     def _predict(self, weights: Tensor, bias: Tensor, ages: list[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """Least squares for one round's weights, band by band, guarded by cross-validation."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,7 +36,14 @@ def grams_of(columns: Sequence[Tensor], members: Sequence[Tensor], jitter: Tenso
     return torch.stack(grams, 1) / columns[0].shape[1]
 
 
-def regress(gram: Tensor, count: int, fold: Tensor) -> Tensor:
+class Moments(NamedTuple):
+    """Of a typical sample, in one round."""
+
+    features: Tensor  # (band, feature, feature)
+    missed: Tensor  # (band, target): the squared error that is left
+
+
+def regress(gram: Tensor, count: int, fold: Tensor) -> tuple[Tensor, Moments]:
     """Weights (fit, band, target, feature), where the first `count` columns of `gram` are features.
 
     The first fit is to all samples; the rest leave out a fold.
@@ -57,8 +65,10 @@ def regress(gram: Tensor, count: int, fold: Tensor) -> Tensor:
         # A low band has few coefficients to learn from, so it leans on the others.
         losses = [torch.tensordot(importance, squared_error(pooled.lerp(own, t)[1 + fold]), 1) for t in TRUST]
         weights = pooled.lerp(own, TRUST[torch.stack(losses).argmin(0)][:, None])
-        importance = importance_of(squared_error(weights[1 + fold]).sum(1).mean(-1).clamp(min=0).sqrt())
-    return weights.mT
+        missed = squared_error(weights[1 + fold]).clamp(min=0)
+        importance = importance_of(missed.sum(1).mean(-1).sqrt())
+    shares = importance / importance.sum()
+    return weights.mT, Moments(torch.tensordot(shares, inputs, 1), torch.tensordot(shares, missed, 1))
 
 
 def _solve(gram: Tensor, count: int) -> Tensor:

@@ -18,10 +18,22 @@ def is_clear_gain(ours: Tensor, baseline: Tensor) -> bool:
     return bool(gain.mean() > gain.std() / math.sqrt(len(gain)))
 
 
-def interval(errors: Tensor) -> dict[str, float]:
-    """From each sample's error."""
+def is_better(ours: Tensor, other: Tensor) -> bool:
+    """Two good plans differ most on the few samples that change mode, which roots count less."""
+    return is_clear_gain(ours.sqrt(), other.sqrt()) and not is_clear_gain(other, ours)
+
+
+def ratio_of(after: Tensor, before: Tensor) -> tuple[float, float]:
+    """That of the mean errors on the same samples, and its relative standard error."""
+    ratio = after.mean() / before.mean()
+    return float(ratio), float((after - ratio * before).std() / after.mean() / math.sqrt(len(after)))
+
+
+def interval(errors: Tensor, doubt: float = 0.0) -> dict[str, float]:
+    """From each sample's error. `doubt` is a further relative standard error."""
     error = float(errors.mean())
-    factor = math.exp(STANDARD_ERRORS * float(errors.std()) / math.sqrt(len(errors)) / (error or 1))
+    own = float(errors.std()) / math.sqrt(len(errors)) / (error or 1)
+    factor = math.exp(STANDARD_ERRORS * math.hypot(own, doubt))
     return {
         "error": error,
         "error_low": error / factor,
@@ -29,8 +41,8 @@ def interval(errors: Tensor) -> dict[str, float]:
     }
 
 
-def summary(ours: Tensor, auto: Tensor) -> dict[str, float]:
-    return interval(ours) | {"auto_error": float(auto.mean()), "held_out": len(ours)}
+def summary(ours: Tensor, auto: Tensor, doubt: float = 0.0) -> dict[str, float]:
+    return interval(ours, doubt) | {"auto_error": float(auto.mean()), "held_out": len(ours)}
 
 
 def describe(plan: TablePlan) -> str:

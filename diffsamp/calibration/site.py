@@ -44,13 +44,13 @@ class Prober:
 
     def __init__(self, teacher: Teacher):
         self._model, self._x, self.calls = teacher.model.unclipped(), teacher.noise[:1].to(teacher.device), 0
-        schedule = self._model.schedule
-        self._sigma = min(max(schedule.data_scale, schedule.sigma_min), schedule.sigma_max)
 
     def __call__(self) -> Tensor:
         self.calls += 1
         conditioning = select(self._model.conditioning, slice(1))
-        return self._model.denoise(self._x, self._sigma, conditioning).flatten().cpu().double()
+        return (
+            self._model.denoise(self._x, self._model.schedule.middle, conditioning).flatten().cpu().double()
+        )
 
     def with_output(self, layer: nn.Module, values: Tensor) -> Tensor:
         with layer.register_forward_hook(lambda module, inputs, output: values.to(output).expand_as(output)):
@@ -60,14 +60,13 @@ class Prober:
 def find_site(teacher: Teacher, name: str | None) -> tuple[Site | None, int]:
     """The layer of that name, or else the last to run if heads suit it; and the model calls spent."""
     model, probe = teacher.model, Prober(teacher)
-    layers = layers_of(model.fn) if isinstance(model, Network) else []
+    assert isinstance(model, Network)
+    layers = layers_of(model.fn)
     named = [place for place, (own, _) in enumerate(layers) if f".{own}".endswith(f".{name}")]
     if name is not None and len(named) != 1:
         raise ValueError(
             f"heads must name one linear or convolutional layer of a network; {len(named)} are {name!r}"
         )
-    if not layers:
-        return None, 0
     ran: list[tuple[int, torch.Size, torch.Size]] = []
     with ExitStack() as hooks:
         for place, (_, layer) in enumerate(layers):

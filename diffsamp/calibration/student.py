@@ -12,6 +12,7 @@ from diffsamp.calibration.regression import FOLDS, grams_of
 from diffsamp.calibration.teacher import Teacher
 from diffsamp.engine import State, step
 from diffsamp.engine.binding import tabulate
+from diffsamp.engine.driver import Driver
 from diffsamp.engine.frame import Frame
 from diffsamp.models.base import per_row
 from diffsamp.models.modes import evaluating
@@ -30,13 +31,29 @@ class Lesson(NamedTuple):
     rows: Tensor  # of its trajectories
 
 
+def starts_of(lesson: Lesson, levels: Tensor) -> Tensor:
+    """(node, trajectory, ...), of a run from noise."""
+    schedule, noise = lesson.teacher.model.schedule, lesson.teacher.noise[lesson.rows]
+    return torch.stack(
+        [scale * noise for scale in (schedule.start_scale(levels) / schedule.alpha(levels)).float()]
+    )
+
+
 class Student:
     """Each fold is a state of its own, and moves by weights that were fitted without it.
 
     Tensors that it takes and gives are (node, trajectory, ...), in the order of the lesson's rows.
     """
 
-    def __init__(self, lesson: Lesson, bands: Bands | None, start: Tensor, tap: int | None):
+    def __init__(
+        self,
+        lesson: Lesson,
+        bands: Bands | None,
+        start: Tensor,
+        tap: int | None,
+        folds: int = FOLDS,
+        driver: Driver | None = None,
+    ):
         self.teacher, self.rows = teacher, rows = lesson
         self._basis = None if bands is None else bands.on(teacher.shape).transform(HOST, torch.float32)
         self._frame = Frame(teacher.shape, len(start), self._basis, torch.float32)
@@ -44,9 +61,9 @@ class Student:
         if bands is not None and self._basis is not None:
             sizes = self._basis.band.bincount(minlength=bands.count).tolist()
             self._members = list(self._basis.band.argsort(stable=True).split(sizes))
-        self._folds = [slice(fold, None, FOLDS) for fold in range(min(FOLDS, len(rows)))]
+        self._folds = [slice(fold, None, folds) for fold in range(min(folds, len(rows)))]
         self._states = [State(x) for x in self._entered(start)]
-        self._call = teacher.driver.tapped(tap).caller(teacher.conditioning(rows), len(rows))
+        self._call = (driver or teacher.driver).tapped(tap).caller(teacher.conditioning(rows), len(rows))
         self._outputs: list[Tensor] = []
 
     def _entered(self, values: Tensor) -> list[Tensor]:
@@ -75,7 +92,7 @@ class Student:
             answer = self._call(x.to(device, copy=True), time.to(device)).cpu().reshape(len(x), -1)
         output, features = answer[:, : x[0].numel()].view_as(x), answer[:, x[0].numel() :]
         denoised = torch.empty_like(x)
-        for part in torch.arange(len(x)).chunk(FOLDS):  # in float64, which needs room
+        for part in torch.arange(len(x)).chunk(len(self._folds)):  # in float64, which needs room
             denoised[part] = to_denoised(
                 model.prediction, x[part], output[part], sigma[part], alpha[part]
             ).float()
@@ -110,6 +127,11 @@ class Student:
     def shift(self, change: Tensor) -> None:
         moves = zip(self._states, self._entered(change), strict=True)
         self._states = [State(x + move, history) for (x, history), move in moves]
+
+    def residuals(self) -> Tensor:
+        """(trajectory, element): its final samples, less the teacher's."""
+        samples = self.teacher.model.decode(self.inputs()[0])
+        return (samples - self.teacher.samples[self.rows]).reshape(len(self.rows), -1)
 
     def traits(self) -> Tensor:
         return torch.cat([traits_of(self._frame.trail(state)) for state in self._states])

@@ -96,8 +96,7 @@ class Teacher:
     def _answer(self, rows: Tensor) -> tuple[Tensor, float]:
         """A few numbers that tell this model and conditioning from others, and the seconds for each row."""
         began, schedule = time.perf_counter(), self.model.schedule
-        level = np.clip(schedule.data_scale, schedule.sigma_min, schedule.sigma_max)
-        answer = self.solved(make_plan(schedule, "ddim", sigmas=[level, 0]), rows).flatten(1)
+        answer = self.solved(make_plan(schedule, "ddim", sigmas=[schedule.middle, 0]), rows).flatten(1)
         few = answer[:, :: answer.shape[1] // ANSWER_NUMBERS | 1].clone(memory_format=torch.contiguous_format)
         return few, (time.perf_counter() - began) / len(rows)
 

@@ -51,6 +51,9 @@ def calibrate(
         bool | None, typer.Option(help="Also fit runs that start midway; on for a range.")
     ] = None,
     heads: Annotated[bool, typer.Option(help="Refit the network's last layer for each round.")] = True,
+    gradients: Annotated[
+        bool | None, typer.Option(help="End by backpropagating to the weights; on for small samples.")
+    ] = None,
     folder: Annotated[Path | None, typer.Option(help="Keep the teacher's trajectories here.")] = None,
     picture: Annotated[Path | None, typer.Option(help="A .png file for the last plan's report.")] = None,
     match_steps: Annotated[
@@ -101,8 +104,9 @@ def calibrate(
     if prompts:  # the receipt must not give them away
         identity += f" {hashlib.sha256(ascii(prompts).encode()).hexdigest()}"
     context.with_resource(reserved([*paths.values(), *filter(None, [picture])], maker, overwrite, identity))
+    budget = costs[sizes[0]].usual_budget if budget is None else budget
+    costs = {size: calibration.with_polish(own, uses, budget, gradients) for size, own in costs.items()}
     dearest = max(costs.values(), key=lambda each: (each.teacher_steps, each.run))
-    budget = dearest.usual_budget if budget is None else budget
     settings = {"seed": seed, "max_rows": max_rows, "folder": folder}
     teachers = calibration.make_teachers(uses, dearest, budget, trials, progress, True, **settings)
     for form, path in paths.items():

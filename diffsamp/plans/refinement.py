@@ -58,6 +58,10 @@ class Heads:
         ):
             raise ValueError(f"heads of shape {tuple(weights.shape)} do not suit their layer")
 
+    @property
+    def readout(self) -> Readout:
+        return Readout(self.features, self.index.long())
+
 
 class Placed(NamedTuple):
     mean: Tensor

@@ -49,6 +49,11 @@ class NoiseSchedule(ABC):
         if sigma_min >= sigma_max:
             raise ValueError(f"sigma_min ({sigma_min:g}) must be below sigma_max ({sigma_max:g})")
 
+    @property
+    def middle(self) -> float:
+        """The level in its range that is nearest to the data's scale."""
+        return min(max(self.data_scale, self.sigma_min), self.sigma_max)
+
     @abstractmethod
     def time(self, sigma: Tensor) -> Tensor:
         """The model's own time at level σ."""

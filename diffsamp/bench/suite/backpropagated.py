@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffsamp.calibration import Teacher
+from diffsamp.calibration.polish import WITH_BACKWARD
 from diffsamp.methods import make_plan
 from diffsamp.methods.grids import GRIDS, snapped
 from diffsamp.models.base import Model
 from diffsamp.plans import DENOISED, TablePlan
 
-WITH_BACKWARD = 3  # evaluations that a call and its backward pass count as
 TEACHER_STEPS, TEACHER_SHARE, MOST_TRAJECTORIES = 32, 0.25, 2048
 SCREENED, STEPS, RATE, SCALING = 8, 150, 0.03, 0.1
 
