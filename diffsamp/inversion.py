@@ -65,7 +65,7 @@ def invert(
 ) -> Result:
     """The unit noise, as `samples`, from which `sample` with the same arguments gives `data` back.
 
-    It makes as many model calls as that run does, at the same levels.
+    It makes as many model calls as that run does.
     """
     rows, schedule = _rows(model, data, max_rows), model.schedule
     forward = chosen_plan(schedule, plan, method, steps, {})
@@ -75,7 +75,7 @@ def invert(
         )
     if forward.fitted_for is not None or forward.bands or forward.processors > 1:
         raise ValueError("a calibrated plan cannot be inverted; give steps, here and to sample")
-    rising = forward.kept.get(("inverse", schedule), lambda: inverse_of(forward, schedule))
+    rising = forward.kept.get(("inverse", schedule), lambda: inverse_of(forward, schedule, anywhere=True))
     driver, top = Driver(model, rows // model.rows_per_sample, precision), torch.tensor(forward.levels()[0])
     parts = []
     for _, part, conditioning in _chunks(model, data, rows):

@@ -8,8 +8,11 @@ from diffusers import DDIMInverseScheduler, DDIMScheduler, EulerDiscreteSchedule
 
 import diffsamp as ds
 from diffsamp.diffusers import DiffsampInverseScheduler, DiffsampScheduler
+from diffsamp.evaluation.metrics import errors
 from diffsamp.k_diffusion import sample_diffsamp
+from diffsamp.methods import inverse
 from diffsamp.methods.midway import level_of
+from diffsamp.models import targets
 from helpers import (
     MEAN,
     SCHEDULES,
@@ -149,3 +152,18 @@ def test_a_model_outside_autograd_takes_a_mask():
     outside = ds.wrap(lambda x, time: exact.fn(torch.from_numpy(x.numpy()), time), exact.schedule)
     ours, expected = (ds.sample(model, known=DATA, mask=mask, seed=0).samples for model in (outside, exact))
     assert relative_error(ours, expected) < 1e-3
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_long_inversion_gains_from_calls_of_its_own_at_low_noise(whole, monkeypatch):
+    def error():
+        schedule = ds.NoiseSchedule.from_config({})
+        model = targets.mixture(4, 7, schedule.rounded() if whole else schedule)
+        data = ds.sample(model, count=500, steps=100, seed=0).samples
+        found = ds.invert(model, data, steps=30)
+        assert found.evaluations == 30
+        return float(errors(ds.sample(model, noise=found.samples, steps=30).samples, data).median())
+
+    ours = error()
+    monkeypatch.setattr(inverse, "FEWEST_MOVED", 100)
+    assert ours < 0.7 * error()

@@ -11,14 +11,13 @@ import torch
 
 from diffsamp.methods.constants import MOST_TUNED, Constants, constants_for
 from diffsamp.methods.grids import named_grid, snapped, usual_grid, warped_levels
-from diffsamp.methods.prior import Prior
+from diffsamp.methods.prior import BIAS, MEAN, OWN_NOISE, START, Prior
 from diffsamp.methods.references import unipc
 from diffsamp.plans import DENOISED, TablePlan
 from diffsamp.schedules import PURE_NOISE, DiscreteSchedule, NoiseSchedule, finite_top
 
 DEPTH = 8
 LONGEST_FIT = 128  # on finer grids, polynomial extrapolation is as good and costs nothing to plan
-START, MEAN, BIAS, OWN_NOISE = range(4)  # what a quantity is linear in; each output has its own noise
 FINALITY_POWER = 8  # a step is as good as the last once it leaves a tenth of the noise or less
 TYPICAL_SIZE = 0.5  # the standard deviation of pictures on [−1, 1], whatever a flow's shift
 EXACTLY = 1e3  # the importance of a point mass in the result
@@ -98,10 +97,10 @@ def _prior_arguments(schedule: NoiseSchedule, steps: int) -> tuple[Constants, fl
     return constants_for(schedule, steps), ceiling, schedule.fineness, TYPICAL_SIZE / schedule.data_scale
 
 
-def prior_for(schedule: NoiseSchedule, levels: np.ndarray) -> Prior:
+def prior_for(schedule: NoiseSchedule, levels: np.ndarray, fine_factor: float = 1) -> Prior:
     """For a descending grid, in units of the data's scale."""
     constants, *rest = _prior_arguments(schedule, len(levels) - 1)
-    return Prior(constants, levels, *rest)
+    return Prior(constants._replace(fine_weight=fine_factor * constants.fine_weight), levels, *rest)
 
 
 @lru_cache(maxsize=32)
@@ -115,15 +114,12 @@ def _fitted_table(
     unit = np.eye(OWN_NOISE + steps)
     mean = constants.mean * offset * unit[MEAN]
 
-    def denoised(state: np.ndarray, sigma: float) -> np.ndarray:
-        return mean + prior.slope(sigma) * (state - mean) + prior.bias(sigma) * unit[BIAS]
-
     state = exact = prior.trajectory(levels[0]) * unit[START]
     outputs: list[np.ndarray] = []
     table = np.zeros((steps, 1 + min(DEPTH, steps)))
     for step in range(steps):
         sigma, next_sigma = levels[step : step + 2]
-        outputs = [denoised(state, sigma), *outputs[: DEPTH - 1]]
+        outputs = [prior.denoised(state, sigma, mean), *outputs[: DEPTH - 1]]
         off_course = (state - exact)[:, START, None]
         outputs[0][:, OWN_NOISE + step] = prior.output_noise(sigma, spacings[max(step - 1, 0)], off_course)
 
@@ -137,7 +133,10 @@ def _fitted_table(
         seen = levels[step::-1][:DEPTH]
         restraint = constants.last_restraint * finality * seen / (1 + seen)
         if next_sigma == 0:
-            exact, importance[-2:, 0] = denoised(exact, lowest), (constants.typical_weight, EXACTLY)
+            exact, importance[-2:, 0] = (
+                prior.denoised(exact, lowest, mean),
+                (constants.typical_weight, EXACTLY),
+            )
         terms = np.stack([state, *outputs])
         ddim = np.pad([next_sigma / sigma, 1 - next_sigma / sigma], (0, len(terms) - 2))
         weights = table[step, : len(terms)] = fit_round(terms, exact, importance, ddim, restraint)

@@ -11,6 +11,7 @@ import numpy as np
 from diffsamp.methods.constants import Constants
 from diffsamp.methods.grids import starts_with_a_leap
 
+START, MEAN, BIAS, OWN_NOISE = range(4)  # what a quantity is linear in; each output has its own noise
 GAUSSIAN, SHARP, STRAIGHT, FINE = 14, 27, 7, 8  # how many coordinates of each kind
 QUADRATURE = np.polynomial.legendre.leggauss(6)
 BEFORE_A_LEAP = 0.3  # of the second level: a first step leaps past larger sizes, which nothing can recover
@@ -60,6 +61,11 @@ class Prior:
     def bias(self, sigma: np.ndarray | float) -> np.ndarray:
         """In the denoised value, from a constant error in the predicted noise."""
         return self.constants.bias * np.minimum(sigma, self.ceiling) * (1 - self.slope(sigma)) * self._flawed
+
+    def denoised(self, state: np.ndarray, sigma: float, mean: np.ndarray) -> np.ndarray:
+        """Each is in terms of the start, the mean and so on: (coordinate, term)."""
+        bias = self.bias(sigma) * (np.arange(len(mean)) == BIAS)
+        return mean + self.slope(sigma) * (state - mean) + bias
 
     def drift(self, high: float, low: float) -> np.ndarray:
         """How far the bias moves the exact solution between two levels, over `trajectory`."""
