@@ -12,7 +12,7 @@ from diffsamp.engine import Stepper, bind
 from diffsamp.engine.run import check_state
 from diffsamp.methods import drop_in_method, make_plan
 from diffsamp.methods.inverse import inverse_on
-from diffsamp.methods.registry import RANDOM_METHODS
+from diffsamp.methods.registry import STOCHASTIC_METHODS
 from diffsamp.plans import Plan
 from diffsamp.plans.signature import traits_of
 from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
@@ -69,7 +69,7 @@ def sample_diffsamp(
     schedule = schedule or plain_schedule(float(falling[:-1].min()), float(levels.max()))
     seed = (extra_args or {}).get("seed") if seed is None else seed
     if rising:
-        if plan is not None or segments or eta or method in ("sde", *RANDOM_METHODS):
+        if plan is not None or segments or eta or method in STOCHASTIC_METHODS:
             raise ValueError(
                 "rising sigmas invert a run, and a stochastic method or a plan cannot be inverted"
             )

@@ -159,16 +159,18 @@ def test_offloaded_and_compressed_weights_do_not_mislead():
     ],
 )
 def test_references_teachers_and_derivatives_use_true_float32(measure, request):
-    switches, seen = (torch.backends.cuda.matmul, torch.backends.cudnn.conv), []
+    renamed, seen = torch.__version__ >= "2.9", []
+    switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv if renamed else torch.backends.cudnn
+    name, on, off = ("fp32_precision", "tf32", "ieee") if renamed else ("allow_tf32", True, False)
     for switch in switches:
-        request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
-        switch.fp32_precision = "tf32"
+        request.addfinalizer(partial(setattr, switch, name, getattr(switch, name)))
+        setattr(switch, name, on)
     model = ds.wrap(
-        lambda x, t: seen.append({each.fp32_precision for each in switches}) or x, SCHEDULES["vp"], shape=(2,)
+        lambda x, t: seen.append({getattr(each, name) for each in switches}) or x, SCHEDULES["vp"], shape=(2,)
     )
     measure(model)
-    assert seen[0] == {"ieee"}
-    assert {switch.fp32_precision for switch in switches} == {"tf32"}
+    assert seen[0] == {off}
+    assert {getattr(switch, name) for switch in switches} == {on}
 
 
 @pytest.mark.parametrize(("device", "staged"), [("cuda", True), ("mps", False)])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import diffsamp as ds
-from diffsamp.methods import GRID_METHODS
+from diffsamp.methods.registry import GRID_METHODS
 from helpers import SCHEDULES, gaussian_model, gaussian_solution, recording, relative_error
 
 

@@ -25,6 +25,7 @@ from diffsamp.support.tables import markdown_table
 
 Steps = Annotated[list[int], typer.Option(help="Model calls; repeatable.")]
 Methods = Annotated[list[str], typer.Option(help="Ours to run; repeatable.")]
+Noisy = Annotated[bool, typer.Option(help="Beside the peers with fresh noise, on shared noise paths.")]
 Plans = Annotated[list[Path] | None, typer.Option(help="Plan files; by default the shipped ones.")]
 
 
@@ -55,9 +56,7 @@ def accuracy(
     blur: Annotated[
         bool, typer.Option(help="Check plans' spectra and DINOv2 features (a download).")
     ] = False,
-    noisy: Annotated[
-        bool, typer.Option(help="Beside the peers with fresh noise, on shared noise paths.")
-    ] = False,
+    noisy: Noisy = False,
     seed: int = SEED,
     out: Annotated[Path, typer.Option(help="A folder for the table, JSON and plots.")] = Path("out/accuracy"),
     overwrite: Overwrite = False,

@@ -8,7 +8,7 @@ import typer
 
 from diffsamp.bench import accuracy
 from diffsamp.bench import quality as benchmark
-from diffsamp.cli.bench_accuracy import Methods, Plans, Steps, checked_plans
+from diffsamp.cli.bench_accuracy import Methods, Noisy, Plans, Steps, checked_plans
 from diffsamp.cli.options import Device, Guidance, Labels, ModelName, Overwrite, open_model, shows_progress
 from diffsamp.evaluation.testbed import SEED, Testbed
 from diffsamp.jobs.ownership import reserved
@@ -22,9 +22,7 @@ def quality(
     method: Methods = ["auto"],  # noqa: B006
     plan: Plans = None,
     count: Annotated[int, typer.Option(help="Test samples.")] = 512,
-    noisy: Annotated[
-        bool, typer.Option(help="Beside the peers with fresh noise, on shared noise paths.")
-    ] = False,
+    noisy: Noisy = False,
     seed: int = SEED,
     out: Annotated[Path, typer.Option(help="A folder for the table and JSON.")] = Path("out/quality"),
     overwrite: Overwrite = False,

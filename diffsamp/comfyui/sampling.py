@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffsamp.k_diffusion import plain_schedule, sample_diffsamp
 from diffsamp.methods import drop_in_method, make_plan
-from diffsamp.methods.grids import restarted
+from diffsamp.methods.midway import grid_from
 from diffsamp.plans import Plan
 from diffsamp.schedules import DiscreteSchedule, NoiseSchedule
 from diffsamp.support.seeds import randn
@@ -99,7 +99,7 @@ def auto_sigmas(sampling: Any, steps: int, denoise: float = 1.0) -> Tensor:
     schedule = trained_schedule(sampling)
     levels = make_plan(schedule, "auto", steps).levels()
     if denoise < 1:
-        levels = np.append(restarted(levels[:-1], level_at(sampling, denoise), steps, schedule), 0.0)
+        levels = grid_from(levels, schedule, level_at(sampling, denoise), steps)
     return comfy_sigmas(levels, schedule)
 
 

@@ -13,6 +13,7 @@ from diffsamp.engine import Stepper, bind
 from diffsamp.engine.run import check_state
 from diffsamp.methods import drop_in_method
 from diffsamp.methods.inverse import inverse_of
+from diffsamp.methods.registry import STOCHASTIC_METHODS
 from diffsamp.models.network import prediction_part
 from diffsamp.support.errors import check_integer
 
@@ -31,7 +32,7 @@ class DiffsampInverseScheduler(SchedulerMixin, ConfigMixin):
 
     def _use(self, forward: DiffsampScheduler) -> None:
         config = forward.config
-        if forward.plan is not None or config.eta or config.method in ("sde", "midpoint", "paper"):
+        if forward.plan is not None or config.eta or config.method in STOCHASTIC_METHODS:
             raise ValueError(
                 "a stochastic method or a calibrated plan cannot be inverted; use the method auto"
             )

@@ -19,7 +19,7 @@ from torch import Tensor
 from diffsamp.diffusers import configs, stock
 from diffsamp.diffusers.link import Link
 from diffsamp.diffusers.stepping import Stepping
-from diffsamp.diffusers.stock_grid import Request
+from diffsamp.diffusers.stock_grid import Request, listed
 from diffsamp.diffusers.timeline import LARGEST_SCALE, Timeline, Timestep
 from diffsamp.engine.run import check_state
 from diffsamp.methods import MOST_DISTILLED_STEPS
@@ -416,7 +416,7 @@ def _blank(ours: type, replaced: str) -> Any:
 
 def _is_even_from_the_top(values: Any, count: int) -> bool:
     """Many flow pipelines pass such a grid whenever their user gives none."""
-    times = np.array(values.tolist() if isinstance(values, Tensor) else values, dtype=np.float64)
+    times = listed(values)
     times = times / count if times[0] > 1 else times
     even = np.linspace(1, times[-1], len(times))
     return np.allclose(times, even, rtol=0, atol=2e-3) and times[-1] <= 1 / len(times) + 2e-3

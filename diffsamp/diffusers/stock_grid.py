@@ -34,7 +34,7 @@ class Request(NamedTuple):
         if not self.steps or grid.keys() - taken.keys() or (grid and respaced):
             return None
         if "sigmas" in taken and is_flow_config(config):
-            taken["sigmas"] = _listed(taken["sigmas"])
+            taken["sigmas"] = listed(taken["sigmas"])
         return taken if grid else taken | {"num_inference_steps": self.steps}
 
 
@@ -43,7 +43,7 @@ class Grid(NamedTuple):
     sigmas: Tensor  # one more; a flow model's are its times, from 1 to 0
 
 
-def _listed(values: Any) -> np.ndarray:
+def listed(values: Any) -> np.ndarray:
     return np.array(values.tolist() if isinstance(values, Tensor) else values, dtype=np.float64)
 
 
@@ -62,9 +62,9 @@ def stock_grid(scheduler: Any, schedule: NoiseSchedule, request: Request) -> tup
             meant = levels_at(scheduler.timesteps)[:: replaced.order].numpy()
     elif not (flow and request.steps):
         if request.timesteps is None:
-            sigmas = torch.from_numpy(_listed(request.sigmas)) if request.steps else torch.zeros(1)
+            sigmas = torch.from_numpy(listed(request.sigmas)) if request.steps else torch.zeros(1)
             return Grid(schedule.seen_time(sigmas[:-1]).float(), sigmas.float()), None
-        times = torch.from_numpy(_listed(request.timesteps))
+        times = torch.from_numpy(listed(request.timesteps))
         return Grid(times.float(), torch.cat([levels_at(times), torch.zeros(1)]).float()), None
     if arguments is None or foreign or len(scheduler.timesteps) != request.steps:
         source = stock.plain_scheduler(config)

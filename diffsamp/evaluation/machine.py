@@ -13,7 +13,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     hardware = (
         torch.get_device_module(device).get_device_name(device)
         if device.type == devices.ACCELERATOR
-        else torch.cpu.get_capabilities()["cpu_name"]
+        else getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
     )
     versions = {
         "python": platform.python_version(),

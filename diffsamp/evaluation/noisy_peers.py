@@ -1,7 +1,6 @@
 """Other people's samplers with fresh noise: diffusers' own, on each sample's Brownian path."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -10,15 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffsamp.evaluation.peers import SPACINGS, NoisePredictor, make_scheduler
+from diffsamp.evaluation.peers import SPACINGS, NoisePredictor, Solver, make_scheduler
 from diffsamp.methods.grids import named_grid
 from diffsamp.models.base import Model
 from diffsamp.models.modes import evaluating
 from diffsamp.plans.path import Path, mixed_noise
 from diffsamp.sampling import sample
 from diffsamp.support.seeds import keys_from_noise
-
-Solver = Callable[[Model, Tensor, int], Tensor]  # (model, unit noise, model calls) → samples
 
 
 def _ancestral(grid: str, model: Model, noise: Tensor, steps: int) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diffsamp.methods.grids import checked_grid, named_grid, plain_rounds, starts_with_a_leap
-from diffsamp.methods.registry import GRID_METHODS, RANDOM_METHODS, check_method, grid_method
+from diffsamp.methods.registry import METHODS, RANDOM_METHODS, check_method, grid_method
 from diffsamp.plans import Plan, TablePlan
 from diffsamp.plans.noisy import NoisyPlan
 from diffsamp.schedules import PURE_NOISE, DiscreteSchedule, NoiseSchedule
@@ -21,9 +21,6 @@ DEFAULT_STEPS = 20
 MOST_DISTILLED_STEPS = 8  # a run this short may be a distilled model's, whose outputs are no ODE's velocity
 MOST_STEPS = 1_000_000
 CRAMPED = 20  # a round this many times shorter than the next, in log σ, nearly repeats its level
-
-
-METHODS = (*GRID_METHODS, "sde", *RANDOM_METHODS)
 
 
 class MethodOptions(TypedDict, total=False):

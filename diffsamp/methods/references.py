@@ -19,8 +19,13 @@ def ddim(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
 
 def dpm_solver_2m(sigmas: np.ndarray, schedule: NoiseSchedule) -> TablePlan:
     """DPM-Solver++(2M), Lu et al. 2022. Second order; a step to σ = 0 is first order."""
-    carry = sigmas[1:] / sigmas[:-1]
-    lengths = -np.log(np.where(carry > 0, carry, 1))
+    return two_step(sigmas, 1)
+
+
+def two_step(sigmas: np.ndarray, decay: float) -> TablePlan:
+    """The exponential integrator with a line through two outputs, where noise shrinks as σ to that power."""
+    ratio = sigmas[1:] / sigmas[:-1]
+    carry, lengths = ratio**decay, -np.log(np.where(ratio > 0, ratio, 1))
     slope = np.append(0, lengths[1:] / (2 * lengths[:-1]))
     weights = (1 - carry)[:, None] * np.stack([1 + slope, -slope], axis=1)
     return TablePlan.sequential(sigmas, carry, weights, DENOISED)

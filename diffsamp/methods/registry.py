@@ -39,6 +39,8 @@ GRID_METHODS = {
 }
 RANDOM_METHODS: dict[str, Callable[..., Plan]] = {"midpoint": midpoint.midpoint, "paper": paper.paper}
 SDE = GridMethod(sde.sde, sde.sde_grid)
+STOCHASTIC_METHODS = ("sde", *RANDOM_METHODS)
+METHODS = (*GRID_METHODS, *STOCHASTIC_METHODS)
 _added: dict[str, GridMethod] = {}
 
 
@@ -52,7 +54,7 @@ def register_method(name: str, build: Build, grid: Grid | None = None) -> None:
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w+.-]*", name):
         raise ValueError(f"a method's name is made of letters, digits and _+.-, got {name!r}")
-    if name in (*GRID_METHODS, *RANDOM_METHODS, "sde", "default"):
+    if name in (*METHODS, "default"):
         raise ValueError(f"{name!r} is one of diffsamp's own methods")
     if not callable(build) or not (grid is None or callable(grid)):
         raise TypeError("build and grid must be functions")
@@ -65,11 +67,11 @@ def _installed() -> dict[str, Callable[[], Build]]:
 
 
 def method_names() -> list[str]:
-    return list(dict.fromkeys([*GRID_METHODS, "sde", *RANDOM_METHODS, *_added, *_installed()]))
+    return list(dict.fromkeys([*METHODS, *_added, *_installed()]))
 
 
 def check_method(name: object) -> None:
-    if not isinstance(name, str) or name not in (*GRID_METHODS, "sde", *RANDOM_METHODS):  # spares the search
+    if not isinstance(name, str) or name not in METHODS:  # spares the search
         check_choice("method", name, method_names())
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from diffsamp.methods.auto import LONGEST_FIT, auto, auto_grid
 from diffsamp.methods.constants import family
 from diffsamp.methods.grids import snapped
+from diffsamp.methods.references import two_step
 from diffsamp.plans import DENOISED, TablePlan
 from diffsamp.plans.noisy import NoisyPlan
 from diffsamp.schedules import NoiseSchedule, finite_top
@@ -114,16 +115,8 @@ def ancestral(sigmas: np.ndarray, schedule: NoiseSchedule, eta: float) -> NoisyP
 
 
 def second_order(sigmas: np.ndarray, eta: float) -> NoisyPlan:
-    """The exponential integrator, with a line through two outputs."""
-    ratio = sigmas[1:] / sigmas[:-1]
-    carry, lengths = ratio ** (1 + eta**2), -np.log(np.where(ratio > 0, ratio, 1))
-    slope = np.append(0, lengths[1:] / (2 * lengths[:-1]))
-    weights = (1 - carry)[:, None] * np.stack([1 + slope, -slope], axis=1)
-    return NoisyPlan(
-        TablePlan.sequential(sigmas, carry, weights, DENOISED),
-        sigmas[1:] * (1 - ratio ** (2 * eta**2)) ** 0.5,
-        eta,
-    )
+    fresh = 1 - (sigmas[1:] / sigmas[:-1]) ** (2 * eta**2)
+    return NoisyPlan(two_step(sigmas, 1 + eta**2), sigmas[1:] * fresh**0.5, eta)
 
 
 @lru_cache(maxsize=32)

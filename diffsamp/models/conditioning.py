@@ -18,7 +18,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any, least_dimensions: 
     if isinstance(tree, Tensor):
         return function(tree) if tree.ndim >= least_dimensions else tree
     # pytree does not know every mapping, such as a tokenizer's output, and is slow for the usual small dict.
-    if isinstance(tree, dict | Mapping):
+    if isinstance(tree, (dict, Mapping)):  # the compiler of torch 2.9 cannot read a union
         return {name: map_tensors(function, value, least_dimensions) for name, value in tree.items()}
     if tree_is_leaf(tree):
         return tree

@@ -11,6 +11,16 @@ from torch import Tensor
 ACCELERATOR = "cuda"  # the kind of device that is the default, and that has streams and graphs
 HOST = torch.device("cpu")
 ASSUMED_FREE_BYTES = 2**33  # where the device cannot tell
+# torch 2.9 renamed these, and refuses a mixture of the old names and the new.
+TF32_SETTING, TF32_ON, TF32_OFF = (
+    ("fp32_precision", "tf32", "ieee")
+    if hasattr(torch.backends.cudnn, "conv")
+    else ("allow_tf32", True, False)
+)
+TF32_SWITCHES = {
+    "matmul": torch.backends.cuda.matmul,
+    "cudnn": getattr(torch.backends.cudnn, "conv", torch.backends.cudnn),
+}
 
 
 def default_device() -> torch.device:
@@ -56,18 +66,21 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 def arithmetic(device: torch.device) -> Hashable:
     """The settings in force that decide how `device` rounds."""
     lowered = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return lowered, torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    return lowered, *tf32_in_use().values()
+
+
+def tf32_in_use() -> dict[str, bool]:
+    return {name: getattr(switch, TF32_SETTING) == TF32_ON for name, switch in TF32_SWITCHES.items()}
 
 
 @contextmanager
 def true_float32() -> Iterator[None]:
     """Turn off TF32, which CUDA's convolutions use by default, and which keeps only 11 bits."""
-    switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    changed = [switch for switch in switches if switch.fp32_precision == "tf32"]
+    changed = [TF32_SWITCHES[name] for name, used in tf32_in_use().items() if used]
     for switch in changed:
-        switch.fp32_precision = "ieee"
+        setattr(switch, TF32_SETTING, TF32_OFF)
     try:
         yield
     finally:
         for switch in changed:
-            switch.fp32_precision = "tf32"
+            setattr(switch, TF32_SETTING, TF32_ON)
