@@ -1,11 +1,12 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import diffsamp as ds
-from diffsamp.calibration import Teacher, polish
+from diffsamp.calibration import Teacher, course, polish
 from diffsamp.calibration.descent import Descent
 from diffsamp.calibration.fitting import fit_weights
 from diffsamp.calibration.site import find_site
@@ -120,6 +121,26 @@ def test_recomputing_activations_bounds_the_rows_and_changes_nothing(monkeypatch
     assert relative_error(recomputed.weights, kept.weights) < 0.02 * relative_error(
         fit.plan.weights, kept.weights
     )
+
+
+def test_a_polish_that_diverges_slows_down_and_still_gains(monkeypatch):
+    lesson = Lesson(teacher := Teacher(telling(), 200, steps=24), torch.arange(200))
+    with torch.no_grad():
+        fit = fit_weights([lesson], teacher.bands, np.array([[20.0], [2.0], [0.3]]))
+    monkeypatch.setattr(polish, "RATE", 20.0)
+    found = polish.polish([lesson], fit, 12_000, False)
+    assert found.fit.errors.mean() < found.before.mean()
+
+
+def test_a_polish_that_loses_is_dropped(monkeypatch):
+    def spoiled(lessons, fit, *rest):
+        found = polish.polish(lessons, fit, *rest)
+        plan = replace(fit.plan, weights=2 * fit.plan.weights)
+        return found._replace(fit=found.fit._replace(plan=plan, residuals=[2 * found.fit.residuals[0]]))
+
+    monkeypatch.setattr(course, "polish", spoiled)
+    plan = ds.calibrate(model := telling(), 3, heads=False, **QUICK)
+    assert fresh_error(model, plan) < plan.report["error_high"] < plan.report["auto_error"]
 
 
 def test_a_range_of_guidance_is_polished_as_one():

@@ -60,6 +60,10 @@ class Descent:
         self._whitening = Whitening(like) if whitens else None
         self._gradients, self._directions, self._velocity = Usual(30), Usual(10), torch.zeros_like(like)
 
+    def slow_down(self) -> None:
+        self._length /= 2
+        self._velocity.zero_()
+
     def move(self, gradient: Tensor) -> Tensor:
         direction = self._gradients(gradient.nan_to_num(0, 0, 0))
         if self._whitening is not None:

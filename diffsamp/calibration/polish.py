@@ -27,6 +27,7 @@ from diffsamp.support.seeds import randn
 WITH_BACKWARD = 3  # evaluations that a call and its backward pass count as
 FEWEST_RUNS, MOST_RUNS = 100, 20_000
 RATE = 0.06  # the first steps change a state by this share of what its regression missed
+DIVERGED = 2  # times the unpolished error; then it goes back to the last good weights, and slows down
 HELD_OUT = 0.2  # of the trajectories
 KEPT_BYTES = 15_000  # of activations, for each element of an input; measured on a float32 UNet
 
@@ -93,24 +94,31 @@ def _descended(
     """The weights before and after."""
     table, heads = TableCoordinates(fit), HeadCoordinates(fit)
     places = [table.origin.clone(), heads.origin.clone()]
+    rate = RATE / fit.plan.processors  # the weights on a round's nodes cancel, and magnify any change
     # Heads have too many columns to learn their correlations from a few gradients.
     descents = [
-        Descent(own.origin, len(batches), RATE * own.states**0.5, whitens=own is table)
-        for own in (table, heads)
+        Descent(own.origin, len(batches), rate * own.states**0.5, own is table) for own in (table, heads)
     ]
 
     def weights() -> Weights:
         return Weights(table(places[0]), heads(places[1]))
 
-    first = weights()
+    first, sound, usual = weights(), places, fit.errors.view(len(lessons), -1).clamp(min=1e-12)
     for chosen in tqdm(batches, "Polishing", unit="step", leave=False, disable=not progress):
-        places, found = [place.requires_grad_() for place in places], []
-        for teacher, rows in lessons:
+        places, found, ratios = [place.detach().requires_grad_() for place in places], [], []
+        for (teacher, rows), unpolished in zip(lessons, usual, strict=True):
             with torch.enable_grad():
-                residuals = _run(Lesson(teacher, rows[chosen]), fit, weights()).residuals()
+                errors = errors_of([_run(Lesson(teacher, rows[chosen]), fit, weights()).residuals()])
                 # Roots, so that the few samples which change mode do not take over.
-                loss = errors_of([residuals]).clamp(min=1e-12).sqrt().mean()
+                loss = errors.clamp(min=1e-12).sqrt().mean()
                 found.append(torch.autograd.grad(loss, places, materialize_grads=True))
+            ratios.append(errors / unpolished[chosen])
+        if not (ratio := torch.cat(ratios).median()) < DIVERGED:
+            places = sound
+            for descent in descents:
+                descent.slow_down()
+            continue
+        sound = places if ratio < 1 else sound
         gradients = (torch.stack(each).sum(0) for each in zip(*found, strict=True))
         places = [
             place.detach() + descent.move(gradient)
