@@ -68,7 +68,7 @@ def calibrate(
             has gradients, its samples hold up to 4,096 numbers, and the budget allows.
         budget: the most model evaluations, the teacher's and guidance's second rows included. By default
             30,000, or 300,000 for a network's samples of up to 256 numbers.
-        trials: the most trial fits. From 15 on, or 30 with gradients, ten go to the aim.
+        trials: the most trial fits. From 15 on, ten go to the aim and the rest to the grid.
         match, match_steps: follow that many steps of this diffusers scheduler, by default a pipeline's own,
             in place of the converged solution.
         teacher: from `make_teacher`, to share its cost between plans.

@@ -103,7 +103,7 @@ class Course:
             ratios = trial(choice, aiming.STRAIGHT, refining).errors / usual
             return float(ratios.sqrt().mean().nan_to_num(math.inf))
 
-        aims = self._trials >= 1.5 * aiming.RUNS * self.costs.markup and rounds > 1
+        aims = self._trials >= 1.5 * aiming.RUNS and rounds > 1
         left = self._trials - aims * aiming.RUNS
         first = left // 2 if refining else left
         plain = best = search(teacher, rounds, nodes, first, partial(score, {}))
