@@ -86,7 +86,9 @@ class Costs:
         return max(FEWEST_TRAJECTORIES, STUDENT_BYTES // (4 * self.size * copies))
 
     def searched(self, count: int) -> int:
-        return min(count, max(FEWEST_SEARCHED, min(count // (8 * self.markup), SEARCHED_NUMBERS // self.size)))
+        return min(
+            count, max(FEWEST_SEARCHED, min(count // (8 * self.markup), SEARCHED_NUMBERS // self.size))
+        )
 
     def least(self, rows: int) -> int:
         """Budget."""

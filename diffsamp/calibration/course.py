@@ -32,6 +32,7 @@ from diffsamp.models.fingerprint import fingerprint
 from diffsamp.plans import Plan, TablePlan
 from diffsamp.plans.refinement import Refinement
 
+TRIED_EXAMPLES = 8  # for each feature
 FEATURE_BYTES = 2**30  # of one round, in all the trajectories
 
 
@@ -160,6 +161,14 @@ class Course:
         shown = self.teachers[0].samples[: min(SHOWN, len(fit.residuals[0]))]
         self._outcomes[name] = Outcome(errors, shown + fit.residuals[0][:SHOWN].view_as(shown))
 
+    def _can_try(self, site: Site | None) -> bool:
+        """In a search, heads cost more to fit than large samples gain, and overfit a few small ones."""
+        if site is None or self.costs.size > SMALL_SAMPLE:
+            return False
+        channels, *positions = site.readout.features
+        examples = self._searched * len(self.teachers) * math.prod(positions)
+        return examples >= TRIED_EXAMPLES * channels * math.prod(site.window)
+
     def _fits(self, heads: str | bool, by_lesson: list[Tensor], progress: bool) -> list[Fit]:
         """The plain plan, and a refined one where that is possible. `by_lesson` are `auto`'s errors."""
         costs = self.costs
@@ -171,10 +180,7 @@ class Course:
         usual = torch.cat([errors[rows] for (_, rows), errors in zip(hardest, by_lesson, strict=True)])
         title = f"Calibrating {costs.rounds}×{costs.processors}"
         with tqdm(total=self._trials + 1, desc=title, unit="fit", leave=False, disable=not progress) as bar:
-            # Heads cost more to fit than large samples gain from them in a search.
-            refining = (
-                {} if mean is None else {"mean": mean, "site": site if costs.size <= SMALL_SAMPLE else None}
-            )
+            refining = {} if mean is None else {"mean": mean, "site": site if self._can_try(site) else None}
             plain, refined, aim = self._search(hardest, usual.clamp(min=1e-12), refining, bar)
             self._plain, fits = plain, [self._fit(self._all, plain, aim)]
             return fits if mean is None else [*fits, self._fit(self._all, refined, aim, mean=mean, site=site)]

@@ -17,6 +17,7 @@ from diffsamp.schedules import DiscreteSchedule
 # which nodes start to thin out, and the rounds that a parallel window spans.
 FIRST_MOVES = np.array([-0.5, 0.5, -0.9, -0.9, 0.4])
 LEAST_MOVE = 0.05
+LEAST_GAIN = 0.995  # of the score, for a move to be taken; a flat direction would use up all the trials
 SHORT_RUN = 6
 # The same for a sequential grid's last level, its first, and two places between.
 FIRST_BENDS, BENT_PLACES = np.array([0.3, -0.5, -0.25, -0.25]), np.array([1, 0, 1 / 3, 2 / 3])
@@ -88,7 +89,7 @@ def _compass(
         for axis, unit in enumerate(np.eye(len(best))):
             for sign in (1, -1):
                 before = best
-                while trials(levels_at(best)) > trials(levels_at(best + sign * strides * unit)):
+                while LEAST_GAIN * trials(levels_at(best)) > trials(levels_at(best + sign * strides * unit)):
                     best = best + sign * strides * unit
                 if best is not before:
                     strides[axis] *= sign
