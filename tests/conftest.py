@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 import simulated
-from helpers import SIMULATED, tiny_unet
+from helpers import SIMULATED, need_tracing, tiny_unet
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -18,6 +18,8 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("traces"):
+        need_tracing()
     met = {"cuda": torch.cuda.is_available(), "simulated": SIMULATED}
     met["device"] = any(met.values())
     for need, present in met.items():

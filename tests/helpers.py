@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 
 import diffsamp as ds
@@ -97,3 +98,8 @@ def tiny_unet(**options):
             up_block_types=("UpBlock2D",) * 2,
             **options,
         ).eval()
+
+
+def need_tracing():
+    if torch.__version__ < "2.9":
+        pytest.skip("compiling or exporting a whole run needs torch 2.9")

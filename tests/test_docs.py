@@ -7,7 +7,7 @@ import torch
 from diffusers import DDPMScheduler
 
 import diffsamp as ds
-from helpers import gaussian_network, relative_error
+from helpers import gaussian_network, need_tracing, relative_error
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,6 +21,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    if "torch.export.export(" in page.read_text(encoding="utf-8"):
+        need_tracing()
     monkeypatch.chdir(tmp_path)
     names = {}
     with torch.random.fork_rng(devices=[]):
@@ -59,6 +61,7 @@ def test_the_flow_matching_example_agrees_with_that_librarys_solver():
     assert relative_error(ds.sample(model, noise=noise, steps=10).samples, expected) < 0.005
 
 
+@pytest.mark.traces
 def test_the_policy_examples_on_stand_ins_with_lerobots_interfaces():
     names, noise, mean = defined_in("deploying.md"), ds.randn((4, 3, 2), 0), torch.full((4, 1, 1), -0.2)
     expected, noised, flowing = (

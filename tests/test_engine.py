@@ -51,6 +51,7 @@ def test_a_plan_cannot_be_changed():
     assert own.weights.max() == 1
 
 
+@pytest.mark.traces
 def test_tracing_a_sample_call_leaves_no_stand_in_behind():
     model = ds.wrap(lambda x, t: x * model.schedule.sigma(t)[:, None] / 200, ds.NoiseSchedule.from_config({}))
     plan = ds.make_plan(model.schedule, steps=3)

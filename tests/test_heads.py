@@ -60,6 +60,7 @@ def test_guided_heads_read_both_halves():
     assert error(model, plan) < 0.8 * error(model, plan.without_heads())
 
 
+@pytest.mark.traces
 def test_every_way_of_running_heads_agrees(fitted, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "_compiled", partial(torch.compile, backend="eager"))
     (model, plan), noise = fitted, NOISE[:16]

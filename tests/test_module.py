@@ -75,6 +75,7 @@ def test_vmap_over_conditioning_alone(name):
 
 
 @every_plan
+@pytest.mark.traces
 def test_it_compiles_whole(name):
     torch.compiler.reset()
     backend = "inductor" if name == "auto" else "aot_eager"
@@ -82,6 +83,7 @@ def test_it_compiles_whole(name):
 
 
 @every_plan
+@pytest.mark.traces
 def test_it_exports_with_a_dynamic_batch_and_leaves_ordinary_calls_sound(name, tmp_path):
     run, (noise, obs) = module(name), inputs(4)
     program = torch.export.export(
@@ -93,6 +95,7 @@ def test_it_exports_with_a_dynamic_batch_and_leaves_ordinary_calls_sound(name, t
 
 
 @every_plan
+@pytest.mark.traces
 def test_it_runs_in_onnx_runtime(name, tmp_path):
     import onnxruntime
 
@@ -109,6 +112,7 @@ def test_it_runs_in_onnx_runtime(name, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["closure", "mixture", "checkpoint"])
+@pytest.mark.traces
 def test_other_kinds_of_model_export(kind, request):
     network = Small()
     models = {

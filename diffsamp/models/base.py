@@ -30,7 +30,7 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 def levels_for(sigma: Tensor | float, x: Tensor) -> Tensor:
     """σ for each row of `x`."""
-    if isinstance(sigma, int | float):
+    if isinstance(sigma, (int, float)):
         return x.new_full(x.shape[:1], sigma)
     return upload(torch.as_tensor(sigma), x.device, x.dtype).expand(x.shape[0])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_is_leaf, tree_map
+from torch.utils._pytree import tree_flatten, tree_map
 
 from diffsamp.support.devices import upload
 
@@ -20,7 +20,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any, least_dimensions: 
     # pytree does not know every mapping, such as a tokenizer's output, and is slow for the usual small dict.
     if isinstance(tree, (dict, Mapping)):  # the compiler of torch 2.9 cannot read a union
         return {name: map_tensors(function, value, least_dimensions) for name, value in tree.items()}
-    if tree_is_leaf(tree):
+    if tree_flatten(tree)[1].is_leaf():
         return tree
     visit = partial(map_tensors, function, least_dimensions=least_dimensions)
     return tree_map(visit, tree, is_leaf=lambda part: isinstance(part, Mapping))
@@ -77,7 +77,7 @@ def expand(conditioning: Conditioning, count: int) -> Any:
 
 def join(first: Conditioning, second: Conditioning) -> Any:
     """The rows of `first`, then those of `second`, for one batched call. Missing names are shared."""
-    if extra := second.keys() - first.keys():
+    if extra := [name for name in second if name not in first]:
         raise _unjoinable(min(extra))
     return {name: _joined(name, value, second.get(name, value)) for name, value in first.items()}
 

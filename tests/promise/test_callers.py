@@ -8,7 +8,7 @@ from torch import nn
 
 import diffsamp as ds
 from diffsamp.k_diffusion import sample_diffsamp
-from helpers import SCHEDULES
+from helpers import SCHEDULES, need_tracing
 
 NOISE = ds.randn((8, 3), 0)
 
@@ -36,6 +36,8 @@ ENTRIES = {
 @pytest.mark.parametrize("hidden", [False, True])
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_a_network_in_train_mode_gives_evals_result_and_is_left_as_it_was(entry, hidden):
+    if entry in ("compiled", "exported"):
+        need_tracing()
     network = Network()
     model = ds.wrap((lambda x, t: network(x, t)) if hidden else network, SCHEDULES["flow"], "flow")
     samples = ENTRIES[entry](model)
