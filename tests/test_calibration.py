@@ -10,6 +10,7 @@ import diffsamp as ds
 from diffsamp import calibration
 from diffsamp.calibration import course
 from diffsamp.calibration.aim import best_aim
+from diffsamp.calibration.report import is_gain
 from diffsamp.cli import main
 from diffsamp.evaluation.metrics import errors
 from diffsamp.evaluation.reference import converged
@@ -97,6 +98,25 @@ def test_a_fit_that_does_not_win_gives_auto(monkeypatch):
     plan = ds.calibrate(targets.ring(), 8, 2, trials=1, progress=False)
     assert fresh_error(targets.ring(), plan=plan) == fresh_error(targets.ring(), steps=8)
     assert "this is auto" in calibration.describe(plan)
+
+
+def test_one_hard_sample_does_not_hide_a_gain_but_a_loss_in_the_mean_does():
+    auto = torch.ones(100)
+    assert is_gain(torch.cat([0.5 * auto[1:], torch.tensor([40.0])]), auto)
+    assert not is_gain(torch.cat([0.5 * auto[1:], torch.tensor([60.0])]), auto)
+
+
+def test_a_large_teacher_leaves_room_for_the_search(monkeypatch):
+    model, sizes, fit = targets.ring(), [], course.fit_weights
+    teacher = calibration.Teacher(model, 2000, steps=24)
+
+    def counted(lessons, *arguments, **options):
+        sizes.append(len(lessons[0].rows))
+        return fit(lessons, *arguments, **options)
+
+    monkeypatch.setattr(course, "fit_weights", counted)
+    ds.calibrate(model, 4, teacher=teacher, budget=teacher.evaluations + 5000, trials=6, progress=False)
+    assert sum(size < max(sizes) for size in sizes) >= 4
 
 
 def test_a_banded_plan_runs_alike_in_parallel(banded):

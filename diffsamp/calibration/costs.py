@@ -96,11 +96,16 @@ class Costs:
             FEWEST_TRAJECTORIES * (self.teacher_steps + 1 + self.each) + self.fixed + self.probed
         )
 
+    def affordable(self, left: int, each: float, trials: int, teachers: int, markup: int) -> int:
+        """Trajectories of that cost for each teacher, beside a search whose cost has that `markup`."""
+        search = markup * trials * (trials > 1) * self.searched(int(left / each)) * self.run
+        fewest = min(left / each, SMALL_BUDGET_TRAJECTORIES / teachers)
+        return int(max((left - min(SEARCH_SHARE * left, search)) / each, fewest))
+
     def trajectories(self, budget: int, rows: int, teachers: int, trials: int) -> int:
         """For each of some `teachers`, whose samples take `rows` rows of a call between them."""
         each = self.teacher_steps + 1 + self.markup * self.each
         left = check_integer("budget", budget, self.least(rows)) // rows - self.fixed - self.probed
-        search = min(SEARCH_SHARE * left, self.markup * trials * self.searched(int(left / each)) * self.run)
-        affordable = max((left - search) / each, min(left / each, SMALL_BUDGET_TRAJECTORIES / teachers))
         ample = min(max(AMPLE_NUMBERS // self.size, AMPLE_LARGE), AMPLE_SMALL, self.in_memory)
-        return max(FEWEST_TRAJECTORIES, int(min(affordable, ample / teachers)))
+        affordable = self.affordable(left, each, trials, teachers, self.markup)
+        return max(FEWEST_TRAJECTORIES, min(affordable, ample // teachers))

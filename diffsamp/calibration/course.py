@@ -20,7 +20,7 @@ from diffsamp.calibration.heads import SMALL_SAMPLE
 from diffsamp.calibration.matching import SchedulerMatch
 from diffsamp.calibration.picture import SHOWN, Outcome, draw
 from diffsamp.calibration.polish import polish
-from diffsamp.calibration.report import interval, is_better, is_clear_gain, ratio_of, summary
+from diffsamp.calibration.report import interval, is_better, is_clear_gain, is_gain, ratio_of, summary
 from diffsamp.calibration.restarts import fit_restarts
 from diffsamp.calibration.search import SHORT_RUN, Choice, by_hardness, search
 from diffsamp.calibration.site import Site, find_site
@@ -53,7 +53,7 @@ class Course:
         self._budget, left = budget, ((budget - self.spent) // self._rows - costs.fixed) // costs.markup
         # Where the budget or memory cannot pay for every trajectory, the fit takes fewer.
         most = min(teachers[0].count, max(FEWEST_TRAJECTORIES, costs.in_memory // len(teachers)))
-        self.count = min(most, int(left / costs.each))
+        self.count = min(most, costs.affordable(left, costs.each, trials, len(teachers), 1))
         if self.count < FEWEST_TRAJECTORIES:
             least = self.spent + self._rows * math.ceil(
                 costs.fixed + FEWEST_TRAJECTORIES * costs.each * costs.markup
@@ -203,17 +203,17 @@ class Course:
         baseline, (first, *others) = torch.cat(by_lesson), self._fits(heads, by_lesson, progress)
         parts: dict[str, Any] = {"restarts": self._restarts()} if self.costs.restarts else {}
         present = self._present_sampler()
-        rival = first.errors if is_clear_gain(first.errors, baseline) else baseline
+        rival = first.errors if is_gain(first.errors, baseline) else baseline
         # One plan is polished. Heads that the polish can move have far more to gain than a table has.
         hopeful = [fit for fit in others if is_better(fit.errors, rival) or (fit.heads and fit.head_moments)]
         refined = self._polished(hopeful[0], progress) if hopeful else None
         plain = Measured(first, first.errors) if hopeful else self._polished(first, progress)
-        if is_clear_gain(plain.errors, baseline):
+        if is_gain(plain.errors, baseline):
             self._note("plan", plain.fit, plain.errors)
         else:
             plain = Measured(Fit(auto, []), baseline)
         report = summary(plain.errors, baseline, plain.doubt)
-        if refined and is_better(refined.errors, plain.errors) and is_clear_gain(refined.errors, baseline):
+        if refined and is_better(refined.errors, plain.errors) and is_gain(refined.errors, baseline):
             self._note("with heads" if refined.fit.heads else "free step", refined.fit, refined.errors)
             report = summary(refined.errors, baseline, refined.doubt)
             report |= {f"plain_{name}": value for name, value in interval(plain.errors).items()}

@@ -23,6 +23,13 @@ def is_better(ours: Tensor, other: Tensor) -> bool:
     return is_clear_gain(ours.sqrt(), other.sqrt()) and not is_clear_gain(other, ours)
 
 
+def is_gain(ours: Tensor, auto: Tensor) -> bool:
+    """A few hard samples can leave the mean in doubt, though nearly all the others gain."""
+    return is_clear_gain(ours, auto) or (
+        is_clear_gain(ours.sqrt(), auto.sqrt()) and bool(ours.mean() < auto.mean())
+    )
+
+
 def ratio_of(after: Tensor, before: Tensor) -> tuple[float, float]:
     """That of the mean errors on the same samples, and its relative standard error."""
     ratio = after.mean() / before.mean()
