@@ -92,7 +92,7 @@ def calibrate(
         uses = [Use(teacher.source, teacher.shape, teacher.match)]
     costs = costs_of(uses, rounds, processors, heads, img2img)
     budget = costs.usual_budget if budget is None else check_integer("budget", budget)
-    costs = with_polish(costs, uses, budget, gradients)
+    costs = with_polish(costs, uses, budget, gradients, teacher)
     settings = {"seed": seed, "max_rows": max_rows, "folder": folder}
     teachers = (
         [teacher] if teacher else make_teachers(uses, costs, budget, trials, progress, progress, **settings)

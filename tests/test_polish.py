@@ -74,6 +74,12 @@ def test_a_network_without_gradients_is_calibrated_unless_they_are_asked_for():
         ds.calibrate(inner, 3, gradients=True, budget=2000)
 
 
+def test_a_teacher_that_leaves_little_budget_still_gets_its_plan():
+    teacher = Teacher(model := telling(), 200, steps=24)
+    plan = ds.calibrate(model, 3, teacher=teacher, budget=teacher.evaluations + 200, progress=False)
+    assert plan.report["evaluations"] <= teacher.evaluations + 200
+
+
 def test_inference_mode_is_a_request_for_no_gradients():
     model = telling()
     with torch.inference_mode():

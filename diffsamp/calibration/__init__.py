@@ -76,10 +76,14 @@ def costs_of(
     return replace(costs, restarts=possible and len(uses) > 1 if img2img is None else img2img)
 
 
-def with_polish(costs: Costs, uses: Sequence[Use], budget: int, gradients: bool | None) -> Costs:
+def with_polish(
+    costs: Costs, uses: Sequence[Use], budget: int, gradients: bool | None, teacher: Teacher | None = None
+) -> Costs:
     """By default, for a network of small samples that has gradients, if the budget allows."""
     model, shape, _ = uses[0]
-    least = costs.least_to_polish(sum(use.model.rows_per_sample for use in uses))
+    least = costs.least_to_polish(
+        sum(use.model.rows_per_sample for use in uses), None if teacher is None else teacher.evaluations
+    )
     usual = isinstance(model, Network) and bool(layers_of(model.fn)) and costs.size <= MOST_POLISHED
     if not (usual and budget >= least if gradients is None else gradients):
         return costs

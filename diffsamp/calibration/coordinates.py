@@ -10,6 +10,7 @@ from torch import Tensor
 from diffsamp.calibration.fitting import Fit
 from diffsamp.calibration.heads import add_head
 
+FLOORS = 1e-10, 1e-6, 1e-3, 1.0  # moments that were summed in float32 need more than the first
 HEAD_RIDGE = 1e-6  # over the features' mean variance
 
 
@@ -17,7 +18,10 @@ def _whitening(gram: Tensor) -> Tensor:
     """Rows of weights whose changes of the state are orthonormal."""
     scale = gram.diagonal(0, -2, -1).clamp(min=1e-30).rsqrt()[..., None]
     unit = torch.eye(gram.shape[-1], dtype=gram.dtype)
-    factor = torch.linalg.cholesky(scale * gram * scale.mT + 1e-10 * unit)
+    for floor in FLOORS:
+        factor, failed = torch.linalg.cholesky_ex(scale * gram * scale.mT + floor * unit)
+        if not failed.any():
+            break
     return torch.linalg.solve_triangular(factor, unit.expand_as(factor), upper=False) * scale.mT
 
 

@@ -65,9 +65,11 @@ class Costs:
         """The polish gets as much as the search and the fits do."""
         return 1 + self.polishes
 
-    def least_to_polish(self, rows: int) -> int:
-        """Budget, of which the polish gets about a third."""
-        return 3 * FEWEST_RUNS * WITH_BACKWARD * self.run * rows
+    def least_to_polish(self, rows: int, taught: int | None) -> int:
+        """Budget: a third each for the polish, the fits and the teacher, unless that has cost more."""
+        third = FEWEST_RUNS * WITH_BACKWARD * self.run * rows
+        taught = FEWEST_TRAJECTORIES * (self.teacher_steps + 1) * rows if taught is None else taught
+        return 2 * third + max(third, taught)
 
     @property
     def fixed(self) -> int:

@@ -169,8 +169,8 @@ class Course:
         examples = self._searched * len(self.teachers) * math.prod(positions)
         return examples >= TRIED_EXAMPLES * channels * math.prod(site.window)
 
-    def _fits(self, heads: str | bool, by_lesson: list[Tensor], progress: bool) -> list[Fit]:
-        """The plain plan, and a refined one where that is possible. `by_lesson` are `auto`'s errors."""
+    def _fits(self, heads: str | bool, by_lesson: list[Tensor], progress: bool) -> tuple[Choice, list[Fit]]:
+        """The plain plan's choice; and its fit, then any refined one. `by_lesson` are `auto`'s errors."""
         costs = self.costs
         site, mean = (self._site(heads), self.teachers[0].mean) if costs.refines else (None, None)
         hardest = [
@@ -182,8 +182,10 @@ class Course:
         with tqdm(total=self._trials + 1, desc=title, unit="fit", leave=False, disable=not progress) as bar:
             refining = {} if mean is None else {"mean": mean, "site": site if self._can_try(site) else None}
             plain, refined, aim = self._search(hardest, usual.clamp(min=1e-12), refining, bar)
-            self._plain, fits = plain, [self._fit(self._all, plain, aim)]
-            return fits if mean is None else [*fits, self._fit(self._all, refined, aim, mean=mean, site=site)]
+            fits = [self._fit(self._all, plain, aim)]
+            if mean is not None:
+                fits.append(self._fit(self._all, refined, aim, mean=mean, site=site))
+        return plain, fits
 
     def _polished(self, fit: Fit, progress: bool) -> Measured:
         """The held-out samples are few, so they only scale the cross-validated errors."""
@@ -200,8 +202,8 @@ class Course:
         auto = make_plan(self.teachers[0].model.schedule, "auto", self.costs.rounds)
         assert isinstance(auto, TablePlan)
         by_lesson = self._run_plan("auto", self._all, auto)
-        baseline, (first, *others) = torch.cat(by_lesson), self._fits(heads, by_lesson, progress)
-        parts: dict[str, Any] = {"restarts": self._restarts()} if self.costs.restarts else {}
+        baseline, (choice, (first, *others)) = torch.cat(by_lesson), self._fits(heads, by_lesson, progress)
+        parts: dict[str, Any] = {"restarts": self._restarts(choice)} if self.costs.restarts else {}
         present = self._present_sampler()
         rival = first.errors if is_gain(first.errors, baseline) else baseline
         # One plan is polished. Heads that the polish can move have far more to gain than a table has.
@@ -235,8 +237,8 @@ class Course:
         table = tied_to(models, self._shapes, fit.plan, fit.traits, self._followed)
         return Refinement(table, fit.mean, fingerprint(models[0]) or "", fit.heads)
 
-    def _restarts(self) -> tuple[TablePlan, ...]:
-        plans, each = fit_restarts(self._all, self._bands, self._plain.levels[:, 0], self._plain.trust)
+    def _restarts(self, plain: Choice) -> tuple[TablePlan, ...]:
+        plans, each = fit_restarts(self._all, self._bands, plain.levels[:, 0], plain.trust)
         self.spent += self.count * each * self._rows
         uses = fitted_for([teacher.source for teacher in self.teachers], self._shapes)
         return tuple(replace(plan, fitted_for=uses) for plan in plans)

@@ -140,10 +140,12 @@ def polish(lessons: Sequence[Lesson], fit: Fit, evaluations: int, progress: bool
 
     tests = [Lesson(teacher, rows[:held]) for teacher, rows in lessons]
     before, after = ([_run(test, fit, weights) for test in tests] for weights in (first, last))
+    # The held-out runs are too few to tell the traits' spread.
+    old, new = (torch.cat([student.traits() for student in each]).mean(0) for each in (before, after))
     polished = fit._replace(
         plan=table_plan(fit.plan.sigmas, last.table.numpy(), fit.plan.bands),
         residuals=[student.residuals() for student in after],
-        traits=torch.cat([student.traits() for student in after]),
+        traits=None if fit.traits is None else fit.traits + new - old,
         heads=fit.heads and replace(fit.heads, weights=last.heads[0], bias=last.heads[1]),
     )
     spent = run * (WITH_BACKWARD * (runs - runs % batch) + 2 * held)

@@ -114,8 +114,10 @@ def test_editing_likelihood_and_gradients(work):
     assert_agree(lambda device: work(small_model(Small().to(device)), ds.randn((3, 2, 2, 4), 0)), 1e-3)
 
 
-def test_heads_are_fitted_on_the_device():
-    plan = ds.calibrate(small_model(Small().to(default_device())), 3, budget=4000, trials=1, progress=False)
+def test_heads_are_fitted_and_polished_on_the_device():
+    plan = ds.calibrate(
+        small_model(Small().to(default_device())), 3, gradients=True, budget=4000, trials=1, progress=False
+    )
     assert plan.report["error"] < plan.report["auto_error"]
 
 
