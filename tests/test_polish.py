@@ -84,9 +84,9 @@ def test_inference_mode_is_a_request_for_no_gradients():
     model = telling()
     with torch.inference_mode():
         plan = ds.calibrate(model, 3, **QUICK)
-    assert plan.report["error"] == pytest.approx(
-        ds.calibrate(model, 3, gradients=False, **QUICK).report["error"]
-    )
+    # Finding that out took one evaluation.
+    expected = ds.calibrate(model, 3, gradients=False, **QUICK | {"budget": QUICK["budget"] - 1})
+    assert plan.report["error"] == pytest.approx(expected.report["error"])
 
 
 def test_heads_are_polished_too():

@@ -9,11 +9,16 @@ import torch
 from diffsamp.support import devices
 
 
+def _processor() -> str:
+    named = hasattr(torch.cpu, "get_capabilities")  # not in torch 2.9
+    return torch.cpu.get_capabilities()["cpu_name"] if named else platform.machine()
+
+
 def describe_machine(device: torch.device) -> dict[str, Any]:
     hardware = (
         torch.get_device_module(device).get_device_name(device)
         if device.type == devices.ACCELERATOR
-        else getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+        else _processor()
     )
     versions = {
         "python": platform.python_version(),
