@@ -172,6 +172,7 @@ class Shrinking(torch.nn.Module):
         return x * self.variance / (self.variance + sigma[:, None] ** 2)
 
 
+@pytest.mark.traces
 def test_a_module_exports_at_once_on_the_fitted_weights_and_after_a_call_on_others():
     base, tuned = (
         ds.wrap(Shrinking(each), ds.NoiseSchedule.edm(), "sample", shape=(64,)) for each in (1.0, 1.001)

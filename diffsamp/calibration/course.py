@@ -32,7 +32,6 @@ from diffsamp.models.fingerprint import fingerprint
 from diffsamp.plans import Plan, TablePlan
 from diffsamp.plans.refinement import Refinement
 
-TRIED_EXAMPLES = 8  # for each feature
 FEATURE_BYTES = 2**30  # of one round, in all the trajectories
 
 
@@ -167,7 +166,7 @@ class Course:
             return False
         channels, *positions = site.readout.features
         examples = self._searched * len(self.teachers) * math.prod(positions)
-        return examples >= TRIED_EXAMPLES * channels * math.prod(site.window)
+        return examples >= channels * math.prod(site.window)
 
     def _fits(self, heads: str | bool, by_lesson: list[Tensor], progress: bool) -> tuple[Choice, list[Fit]]:
         """The plain plan's choice; and its fit, then any refined one. `by_lesson` are `auto`'s errors."""

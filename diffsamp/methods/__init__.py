@@ -110,7 +110,7 @@ def _grid_plan(
     noise = np.zeros(steps)
     for first, run in runs.items():
         own, rounds = run.at(np.arange(run.rounds)[:, None]), slice(first, first + run.rounds)
-        carry[rounds], noise[rounds] = own.carry.flatten(), own.noise.flatten()
+        carry[rounds], noise[rounds] = own.carry.flatten(), own.noise.flatten().numpy()
         weights[rounds, : run.depth] = own.weights.flatten(1)
     table = TablePlan.sequential(
         sigmas, carry, weights, next((run.basis for run in runs.values()), (1.0, 0.0))

@@ -50,7 +50,9 @@ def subjects(weights: Path, fashion: Path = transformer.DEBIAN_FOLDER) -> dict[s
     csdi = weights / "csdi.safetensors"
     found = [
         Subject("cifar10", partial(load, CIFAR), group=OUTSIDE),
-        *(galaxy(name, 128, OUTSIDE) for name in ("hsc_ScoreNet32", "ZTF_ScoreNet32", "hsc_LogNet32")),
+        galaxy("hsc_ScoreNet32", 128, OUTSIDE),
+        galaxy("ZTF_ScoreNet32", 512, OUTSIDE),  # a few bright samples in a hundred make half of the error
+        galaxy("hsc_LogNet32", 128, OUTSIDE),
         Subject("csdi", partial(imputer, csdi), 16, 2, OUTSIDE, csdi),
         *(galaxy(name, 32, RESERVED) for name in ("hsc_ScoreNet64", "quasar_lens72")),
         Subject("transformer", partial(transformer.transformer, fashion), 200, 20, OWN, fashion),
