@@ -36,4 +36,4 @@ comfyui: $(READY)
 	cp comfyui/__init__.py comfyui/pyproject.toml build/comfyui
 
 plans: $(READY)
-	$(BIN)/python benchmarks/shipped_plans.py 5x1 7x1 10x1 20x1 5x8 7x8 10x8
+	$(BIN)/python benchmarks/shipped_plans.py 5x1 7x1 10x1 5x8 7x8

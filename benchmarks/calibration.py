@@ -33,7 +33,8 @@ def small_budget(
     rows = []
     for name in models:
         subject = subjects(weights)[name]
-        testbed, model = subject.testbed(), subject.load()
+        testbed = subject.testbed()
+        model = subject.load().for_rows(subject.count + torch.arange(256))  # past the test's conditioning
         for steps in rounds:
             peer, auto = mean_error(testbed.peers(steps)[0]), mean_error(testbed.ours("auto", steps=steps))
             plans = [

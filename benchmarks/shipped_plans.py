@@ -9,14 +9,13 @@ from diffsamp.support.files import cache_folder
 
 MODEL, TRAJECTORIES = "google/ddpm-cifar10-32", 256
 # Evaluations beyond the teacher's, and trials. A CPU is the limit; more of both would help.
+# 20x1 and 10x8 are left as they are: at this effort, their remakes had a fifth more error.
 EFFORT = {
     "5x1": (18_000, 40),
     "7x1": (22_000, 40),
     "10x1": (44_000, 40),
-    "20x1": (24_000, 1),
     "5x8": (24_000, 1),
-    "7x8": (44_000, 1),
-    "10x8": (18_000, 1),
+    "7x8": (22_100, 1),
 }
 PICTURES = {"5x1": "docs/images/report.png"}
 

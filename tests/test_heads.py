@@ -54,7 +54,7 @@ def test_a_network_may_cut_its_batch_into_parts(fitted):
 def test_guided_heads_read_both_halves():
     on, off = {"shift": torch.tensor([0.3])}, {"shift": torch.zeros(1)}
     model = telling(conditioning=on, unconditional=off, guidance=2)
-    plan = ds.calibrate(model, 3, **QUICK | {"budget": 24_000, "trials": 8})
+    plan = ds.calibrate(model, 3, **QUICK | {"budget": 24_000, "trials": 8, "gradients": None})
     assert plan.refinement.heads is not None
     assert plan.report["error_low"] < error(model, plan) < plan.report["error_high"]
     assert error(model, plan) < 0.8 * error(model, plan.without_heads())

@@ -163,3 +163,11 @@ assert script["check"](script["read_races"]()[-1:], torch.device("cpu"), 1000)
 """
     run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert "| not measured | needs diffusers |" in run.stdout, run.stderr
+
+
+def test_a_race_times_a_shipped_plan_on_other_weights(tmp_path):
+    plan = config_path("plans", "ddpm-cifar10-32", "10x1.json").as_posix()
+    race = 'name = "a"\nworkload = "free"\nsize = { shape = [3, 32, 32] }\nbatch = [1]\nrepeats = 2\n'
+    (tmp_path / "a.toml").write_text(f'[[race]]\n{race}contenders = [{{ name = "p", plan = "{plan}" }}]')
+    assert main(["bench", "speed", str(tmp_path / "a.toml"), "--out", str(tmp_path)]) == 0
+    assert "| 10 | 10 |" in (tmp_path / "a.md").read_text()

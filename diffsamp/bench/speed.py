@@ -44,7 +44,7 @@ class Contender:
     def loop(self, model: Model, noise: Tensor, folder: Path, execution: dict[str, Any]) -> Loop:
         settings = execution | self.options
         if self.plan:
-            settings["plan"] = Plan.load(folder / self.plan)
+            settings["plan"] = Plan.load(folder / self.plan).unchecked()  # races have random weights
         return (speed_peers()[self.name] if self.peer else INTERFACES[self.interface])(
             model, noise, **settings
         )
