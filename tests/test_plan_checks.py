@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import diffsamp as ds
+from diffsamp.calibration import course
+from diffsamp.calibration.search import Choice
 from diffsamp.cli import main
 from diffsamp.diffusers import DiffsampScheduler
 from diffsamp.k_diffusion import sample_diffsamp
@@ -92,10 +94,13 @@ def test_its_own_model_a_like_label_and_a_fine_tune_get_the_plans_samples(networ
 
 
 @pytest.mark.parametrize("entry", [in_sample, in_a_module])
-def test_other_weights_stand_trial_though_their_runs_look_the_same(entry):
+def test_other_weights_stand_trial_though_their_runs_look_the_same(entry, monkeypatch):
     def gaussian(variance):
         return ds.Gaussian(MODELS["narrow"].mean, variance, schedule=BETAS)
 
+    # On a Gaussian every trial is exact, so rounding would decide whether the plan keeps auto's weights.
+    levels = ds.make_plan(BETAS, steps=10).levels()[:-1, None]
+    monkeypatch.setattr(course, "search", lambda *arguments: Choice(levels, 1.0))
     plan = ds.calibrate(gaussian(0.1), 10, trials=2, progress=False)
     with warnings.catch_warnings():
         warnings.simplefilter("error", ds.UnsuitedPlanWarning)
