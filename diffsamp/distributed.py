@@ -21,7 +21,7 @@ from diffsamp.models.base import Model
 from diffsamp.sampling.request import Request, pieces
 from diffsamp.sampling.results import Result, joined
 from diffsamp.sampling.sampler import Callback, Sampler
-from diffsamp.support.devices import default_device
+from diffsamp.support.devices import HOST, default_device
 from diffsamp.support.errors import check_integer, check_positive
 from diffsamp_kernels.random import signed
 
@@ -49,7 +49,19 @@ def launched(device: str | None = None, timeout: float = TIMEOUT) -> Iterator[No
         torch.cuda.set_device(local)
     dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo", timeout=limit)
     yield
-    dist.destroy_process_group()  # not after an error: it could wait for a dead rank
+    _leave()  # not after an error: it could wait for a dead rank
+
+
+def _leave() -> None:
+    """PyTorch 2.7 holds the GIL while it joins Gloo's threads, and hangs if one has tensors left to free.
+
+    A barrier takes those over from them, so it must outlive the group.
+    """
+    assert dist.group.WORLD is not None
+    with contact():
+        barrier = dist.group.WORLD._get_backend(HOST).barrier()  # type: ignore[attr-defined]
+        barrier.wait()
+    dist.destroy_process_group()
 
 
 def from_first_rank(numbers: Sequence[int]) -> list[int]:
