@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from diffsamp.calibration import TRIALS, Teacher, Use, costs_of, fit_plan, make_teachers, with_polish
+from diffsamp.calibration import TRIALS, Teacher, Use, costs_of, fit_plans
 from diffsamp.calibration.matching import Match, SchedulerMatch
 from diffsamp.calibration.report import summary
 from diffsamp.calibration.teacher import known_shape
@@ -91,13 +91,21 @@ def calibrate(
     else:
         uses = [Use(teacher.source, teacher.shape, teacher.match)]
     costs = costs_of(uses, rounds, processors, heads, img2img)
-    budget = costs.usual_budget if budget is None else check_integer("budget", budget)
-    costs = with_polish(costs, uses, budget, gradients, teacher)
-    settings = {"seed": seed, "max_rows": max_rows, "folder": folder}
-    teachers = (
-        [teacher] if teacher else make_teachers(uses, costs, budget, trials, progress, progress, **settings)
+    (plan,) = fit_plans(
+        uses,
+        [costs],
+        budget,
+        trials=trials,
+        heads=heads,
+        gradients=gradients,
+        teacher=teacher,
+        picture=picture,
+        progress=progress,
+        seed=seed,
+        max_rows=max_rows,
+        folder=folder,
     )
-    return fit_plan(teachers, costs, budget, trials, heads, progress, picture)
+    return plan
 
 
 def uses_of(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import diffsamp as ds
-from diffsamp.calibration import Teacher, course, polish
+from diffsamp.calibration import Teacher, Use, costs_of, course, fit_plans, polish
 from diffsamp.calibration.descent import Descent
 from diffsamp.calibration.fitting import fit_weights
 from diffsamp.calibration.site import find_site
@@ -78,6 +78,16 @@ def test_a_teacher_that_leaves_little_budget_still_gets_its_plan():
     teacher = Teacher(model := telling(), 200, steps=24)
     plan = ds.calibrate(model, 3, teacher=teacher, budget=teacher.evaluations + 200, progress=False)
     assert plan.report["evaluations"] <= teacher.evaluations + 200
+
+
+def test_a_short_plan_counts_the_teacher_that_it_shares_with_a_long_one():
+    uses = [Use(telling(), SHAPE)]
+    forms = [costs_of(uses, rounds, 1, False, False) for rounds in (3, 20)]
+    assert forms[0].least_to_polish(1, None) == 2700
+    short, unpolished = (
+        next(fit_plans(uses, forms, 2700, trials=1, gradients=each)) for each in (None, False)
+    )
+    assert short.report == unpolished.report
 
 
 def test_inference_mode_is_a_request_for_no_gradients():

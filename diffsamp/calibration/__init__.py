@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
@@ -29,6 +30,7 @@ from diffsamp.models.fingerprint import fingerprint
 from diffsamp.models.last_layer import layers_of
 from diffsamp.models.network import Network
 from diffsamp.plans import TablePlan
+from diffsamp.support.errors import check_integer
 
 __all__ = [
     "BUDGET",
@@ -38,7 +40,7 @@ __all__ = [
     "Teacher",
     "Use",
     "describe",
-    "fit_plan",
+    "fit_plans",
     "make_teacher",
 ]
 
@@ -55,12 +57,20 @@ class Use(NamedTuple):
     match: Match | None = None
 
 
+def _has_layers(model: Model) -> bool:
+    return isinstance(model, Network) and bool(layers_of(model.fn))
+
+
+def _rows(uses: Sequence[Use]) -> int:
+    return sum(use.model.rows_per_sample for use in uses)
+
+
 def costs_of(
     uses: Sequence[Use], rounds: int, processors: int, heads: str | bool, img2img: bool | None
 ) -> Costs:
     model, _, match = uses[0]
     # A mean sample and heads have one size.
-    refines = isinstance(model, Network) and bool(layers_of(model.fn)) and fingerprint(model) is not None
+    refines = _has_layers(model) and fingerprint(model) is not None
     size = max(math.prod(use.shape) for use in uses)
     refines = refines and len({use.shape for use in uses}) == 1 and size <= MOST_REFINED
     if isinstance(heads, str) and not (refines and processors == 1):
@@ -76,25 +86,30 @@ def costs_of(
     return replace(costs, restarts=possible and len(uses) > 1 if img2img is None else img2img)
 
 
-def with_polish(
-    costs: Costs, uses: Sequence[Use], budget: int, gradients: bool | None, teacher: Teacher | None = None
+def _with_polish(
+    uses: Sequence[Use],
+    budget: int,
+    gradients: bool | None,
+    probe: Callable[[], bool],
+    costs: Costs,
+    taught: int | None,
 ) -> Costs:
-    """By default, for a network of small samples that has gradients, if the budget allows."""
-    model, shape, _ = uses[0]
-    least = costs.least_to_polish(
-        sum(use.model.rows_per_sample for use in uses), None if teacher is None else teacher.evaluations
-    )
-    usual = isinstance(model, Network) and bool(layers_of(model.fn)) and costs.size <= MOST_POLISHED
+    """By default, for a network of small samples that has gradients, if the budget allows.
+
+    `taught` is the cost of teachers that are not sized for this plan.
+    """
+    least = costs.least_to_polish(_rows(uses), taught)
+    usual = _has_layers(uses[0].model) and costs.size <= MOST_POLISHED
     if not (usual and budget >= least if gradients is None else gradients):
         return costs
     if budget < least:
         raise ValueError(f"gradients need a budget of at least {least:,} for this plan")
-    if not (found := gives_gradients(model, shape)) and gradients:
+    if not (found := probe()) and gradients:
         raise ValueError(NO_GRADIENTS)
     return replace(costs, polishes=found, probed=WITH_BACKWARD if found else 1)
 
 
-def make_teachers(
+def _make_teachers(
     uses: Sequence[Use],
     costs: Costs,
     budget: int,
@@ -104,7 +119,7 @@ def make_teachers(
     **options: Any,
 ) -> list[Teacher]:
     """One for each use, with as many trajectories as the rest of the calibration can pay for."""
-    rows = sum(use.model.rows_per_sample for use in uses)
+    rows = _rows(uses)
     count = costs.trajectories(budget, rows, len(uses), trials)
     each = costs.teacher_steps + 1 + costs.each
     search = trials * costs.searched(count) * costs.run * rows / len(uses)
@@ -149,29 +164,47 @@ def make_teacher(
     costs = costs_of(uses, rounds or LONG_PLAN, 1, True, False)
     while rounds is None and costs.rounds > 1 and budget < costs.least(model.rows_per_sample):
         costs = replace(costs, rounds=costs.rounds // 2)
-    return make_teachers(
+    return _make_teachers(
         uses, costs, budget, TRIALS, progress, progress, seed=seed, max_rows=max_rows, folder=folder
     )[0]
 
 
-def fit_plan(
-    teachers: Sequence[Teacher],
-    costs: Costs,
-    budget: int,
-    trials: int,
-    heads: str | bool,
-    progress: bool,
+def fit_plans(
+    uses: Sequence[Use],
+    forms: Sequence[Costs],
+    budget: int | None,
+    *,
+    trials: int = TRIALS,
+    heads: str | bool = False,
+    gradients: bool | None = None,
+    teacher: Teacher | None = None,
     picture: Folder = None,
-) -> TablePlan:
-    """See `diffsamp.calibrate`."""
-    course = Course(teachers, costs, budget, trials)
-    for teacher in teachers:
-        teacher.store.want(True)
-    plan = course.plan(heads, progress)
-    if picture is not None:
-        course.draw(picture)
-    for teacher in teachers:
-        teacher.store.want(False)
-    if progress:
-        tqdm.write(describe(plan))
-    return plan
+    progress: bool = False,
+    announces: bool = False,
+    **teaching: Any,
+) -> Iterator[TablePlan]:
+    """A plan for each of the `forms`, which share the teachers of the dearest. See `diffsamp.calibrate`."""
+    budget = forms[0].usual_budget if budget is None else check_integer("budget", budget)
+    probe = cache(partial(gives_gradients, uses[0].model, uses[0].shape))
+    decided = partial(_with_polish, uses, budget, gradients, probe)
+    dearest = max(forms, key=lambda costs: (costs.teacher_steps, costs.run))
+    lead = decided(dearest, teacher.evaluations if teacher else None)
+    taught = teacher.evaluations if teacher else lead.taught(budget, _rows(uses), len(uses), trials)
+    settled = [lead if costs is dearest else decided(costs, taught) for costs in forms]
+    teachers = (
+        [teacher]
+        if teacher
+        else _make_teachers(uses, lead, budget, trials, progress, progress or announces, **teaching)
+    )
+    for costs in settled:
+        course = Course(teachers, costs, budget, trials)
+        for own in teachers:
+            own.store.want(True)
+        plan = course.plan(heads, progress)
+        if picture is not None:
+            course.draw(picture)
+        for own in teachers:
+            own.store.want(False)
+        if progress:
+            tqdm.write(describe(plan))
+        yield plan

@@ -111,3 +111,7 @@ class Costs:
         ample = min(max(AMPLE_NUMBERS // self.size, AMPLE_LARGE), AMPLE_SMALL, self.in_memory)
         affordable = self.affordable(left, each, trials, teachers, self.markup)
         return max(FEWEST_TRAJECTORIES, min(affordable, ample // teachers))
+
+    def taught(self, budget: int, rows: int, teachers: int, trials: int) -> int:
+        """The part of the budget that goes to those `trajectories`."""
+        return self.trajectories(budget, rows, teachers, trials) * (self.teacher_steps + 1) * rows

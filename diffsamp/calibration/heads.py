@@ -46,9 +46,8 @@ class HeadFitter:
         self.site, self._fold, self._before = site, fold, list[Tensor]()
         self._weights = torch.zeros(rounds, 2, site.outputs, site.readout.features[0], *site.window)
         self._bias, self._round = torch.zeros(rounds, 2, site.outputs), 0
-        self.moments = dict[
-            int, HeadMoments
-        ]()  # by round; on large samples, a polish only adds noise to heads
+        # By round. None are kept for large samples, where a polish only adds noise to heads.
+        self.moments: dict[int, HeadMoments] = {}
 
     def result(self) -> Heads | None:
         readout, weights, bias = self.site.readout, self._weights.flatten(1, 2), self._bias.flatten(1)

@@ -97,20 +97,27 @@ def calibrate(
         use._replace(match=run_to_match(use.model, None, match_steps, max(rounds), max(processors)))
         for use in uses
     ]
-    costs = {size: calibration.costs_of(uses, *size, heads, img2img) for size in paths}
+    forms = [calibration.costs_of(uses, *size, heads, img2img) for size in paths]
     target, maker = uses[0].model, "`diffsamp calibrate` for this model, labels and guidance"
     scales_used = " ".join(dict.fromkeys(str(use.model.guidance) for use in uses))
     identity = f"{model_identity(target, model)} {label or None} {scales_used}"
     if prompts:  # the receipt must not give them away
         identity += f" {hashlib.sha256(ascii(prompts).encode()).hexdigest()}"
     context.with_resource(reserved([*paths.values(), *filter(None, [picture])], maker, overwrite, identity))
-    budget = costs[sizes[0]].usual_budget if budget is None else budget
-    costs = {size: calibration.with_polish(own, uses, budget, gradients) for size, own in costs.items()}
-    dearest = max(costs.values(), key=lambda each: (each.teacher_steps, each.run))
-    settings = {"seed": seed, "max_rows": max_rows, "folder": folder}
-    teachers = calibration.make_teachers(uses, dearest, budget, trials, progress, True, **settings)
-    for form, path in paths.items():
-        plan = calibration.fit_plan(teachers, costs[form], budget, trials, heads, progress, picture)
+    plans = calibration.fit_plans(
+        uses,
+        forms,
+        budget,
+        trials=trials,
+        heads=heads,
+        gradients=gradients,
+        picture=picture,
+        progress=progress,
+        seed=seed,
+        max_rows=max_rows,
+        folder=folder,
+    )
+    for plan, path in zip(plans, paths.values(), strict=True):
         plan.save(path)
         if not progress:
             print(calibration.describe(plan))

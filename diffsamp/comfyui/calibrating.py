@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffsamp.calibration import TRIALS, Use, costs_of, fit_plan, make_teachers
+from diffsamp.calibration import Use, costs_of, fit_plans
 from diffsamp.calibration.matching import EulerMatch
 from diffsamp.comfyui.sampling import auto_sigmas, trained_schedule
 from diffsamp.models.base import Model, per_row
@@ -66,7 +66,7 @@ def calibrated(
     from comfy.sample import fix_empty_latent_channels
     from comfy.utils import ProgressBar
 
-    sampling, plans = model.get_model_object("model_sampling"), []
+    sampling, plans = model.get_model_object("model_sampling"), list[TablePlan]()
     schedule, bar = trained_schedule(sampling), ProgressBar(budget)
     latent = fix_empty_latent_channels(model, torch.zeros_like(latent_image["samples"][:1]))
     latent = torch.cat([latent] * max(len(text) for text, _ in positive if text is not None))
@@ -84,9 +84,7 @@ def calibrated(
                 target, (schedule.sigma(levels) if schedule.kind == "flow" else levels).numpy(), steps
             )
         uses = [Use(target, tuple(x.shape[1:]), match)]
-        costs = costs_of(uses, steps, 1, False, img2img)
-        teachers = make_teachers(uses, costs, budget, TRIALS, False, True)
-        plans.append(fit_plan(teachers, costs, budget, TRIALS, False, False))
+        plans.extend(fit_plans(uses, [costs_of(uses, steps, 1, False, img2img)], budget, announces=True))
         return x
 
     sigmas = auto_sigmas(sampling, steps) if match_sigmas is None else match_sigmas
