@@ -12,7 +12,6 @@ from diffsamp.evaluation.metrics import errors
 from diffsamp.k_diffusion import sample_diffsamp
 from diffsamp.methods import inverse
 from diffsamp.methods.midway import level_of
-from diffsamp.models import targets
 from helpers import (
     MEAN,
     SCHEDULES,
@@ -154,12 +153,10 @@ def test_a_model_outside_autograd_takes_a_mask():
     assert relative_error(ours, expected) < 1e-3
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_a_long_inversion_gains_from_calls_of_its_own_at_low_noise(whole, monkeypatch):
+def test_a_long_inversion_restores_detail_that_the_last_denoising_would_remove(monkeypatch):
     def error():
-        schedule = ds.NoiseSchedule.from_config({})
-        model = targets.mixture(4, 7, schedule.rounded() if whole else schedule)
-        data = ds.sample(model, count=500, steps=100, seed=0).samples
+        model = ds.Gaussian(torch.zeros(6), torch.logspace(-3, 0, 6), schedule=ds.NoiseSchedule.edm(0.1))
+        data = ds.sample(model, noise=NOISE, steps=100).samples
         found = ds.invert(model, data, steps=30)
         assert found.evaluations == 30
         return float(errors(ds.sample(model, noise=found.samples, steps=30).samples, data).median())
@@ -167,3 +164,20 @@ def test_a_long_inversion_gains_from_calls_of_its_own_at_low_noise(whole, monkey
     ours = error()
     monkeypatch.setattr(inverse, "FEWEST_MOVED", 100)
     assert ours < 0.7 * error()
+
+
+def test_a_round_trip_undoes_a_networks_flaws_too():
+    """They differ from level to level, so that no weights but the run's own can cancel them."""
+    exact, schedule = gaussian_model("edm", "sample"), SCHEDULES["edm"]
+
+    def flawed(x, sigma):
+        sigma = sigma[:, None]
+        return exact.fn(x, sigma[:, 0]) + 0.1 * sigma / (1 + sigma) * torch.sin(
+            50 * sigma.log() + torch.arange(6)
+        )
+
+    model = ds.wrap(flawed, schedule, "sample")
+    data = ds.sample(exact, noise=NOISE, steps=20).samples
+    effect = relative_error(ds.sample(model, noise=NOISE, steps=20).samples, data)
+    back = ds.sample(model, noise=ds.invert(model, data, steps=20).samples, steps=20).samples
+    assert relative_error(back, data) < 0.1 * effect

@@ -4,6 +4,7 @@ Under the prior, everything is linear in the start, the mean, the network's bias
 so each round's weights solve a small least-squares problem.
 """
 
+from collections.abc import Mapping
 from functools import lru_cache
 
 import numpy as np
@@ -97,10 +98,14 @@ def _prior_arguments(schedule: NoiseSchedule, steps: int) -> tuple[Constants, fl
     return constants_for(schedule, steps), ceiling, schedule.fineness, TYPICAL_SIZE / schedule.data_scale
 
 
-def prior_for(schedule: NoiseSchedule, levels: np.ndarray, fine_factor: float = 1) -> Prior:
-    """For a descending grid, in units of the data's scale."""
+def prior_for(schedule: NoiseSchedule, levels: np.ndarray, factors: Mapping[str, float]) -> Prior:
+    """For a descending grid, in units of the data's scale; with `factors` on some of the constants."""
     constants, *rest = _prior_arguments(schedule, len(levels) - 1)
-    return Prior(constants._replace(fine_weight=fine_factor * constants.fine_weight), levels, *rest)
+    return Prior(
+        constants._replace(**{name: factor * getattr(constants, name) for name, factor in factors.items()}),
+        levels,
+        *rest,
+    )
 
 
 @lru_cache(maxsize=32)
