@@ -21,7 +21,7 @@ from diffsamp.bench.suite.subjects import subjects
 from diffsamp.diffusers import DiffsampInverseScheduler, DiffsampScheduler
 from diffsamp.evaluation.distances import interval, measure_for, projections, wasserstein
 from diffsamp.evaluation.metrics import mean_interval
-from diffsamp.evaluation.testbed import SEED, Testbed
+from diffsamp.evaluation.testbed import SEED, Entry, Testbed
 from diffsamp.evaluation.timing import quartiles
 from diffsamp.k_diffusion import sample_diffsamp
 from diffsamp.models import targets
@@ -115,51 +115,38 @@ def masks(count: int = 1024) -> None:
     print(markdown_table(["Model", "Replacement", "Ours", "Replacement, sde", "Ours, sde"], rows))
 
 
+def _beside_peers(testbed: Testbed, ours: Entry, calls: int) -> list[str]:
+    """Error and distance, each over that of the peer which is best at it."""
+    measure, peers = measure_for(testbed.reference), testbed.peers(calls, 4)
+    wanted = measure.describe(testbed.reference)
+    whole = (
+        peer.samples for peer in peers if len(peer.samples) == len(wanted) and peer.errors.isfinite().all()
+    )
+    best = min(map(measure.describe, whole), key=lambda rows: measure.distance(rows, wanted))
+    distances = measure.resampled(measure.describe(ours.samples), wanted) / measure.resampled(best, wanted)
+    return [
+        with_interval(each, 2)
+        for each in (mean_interval(ours.errors, peers[0].errors), interval(distances).tolist())
+    ]
+
+
 @app.command()
-def noise(models: list[str], count: int = 0, screened: int = 0, twice: bool = True) -> None:
-    """`sde`'s error on the path, and its distance between distributions, over the best noisy peer's."""
+def noise(models: list[str], count: int = 0, screened: int = 0) -> None:
+    """`sde`'s error on the path, and its distance between distributions, over the best noisy peer's.
+
+    The peer has as many calls, and then twice as many.
+    """
     rows = []
     for name in models:
         subject = subjects(Path("weights"))[name]
         model = subject.load()
         model.replayable = True
         testbed = Testbed(model, count or subject.count, SEED, screened or subject.screened, noisy=True)
-        measure = measure_for(testbed.reference)
-        wanted = measure.describe(testbed.reference)
-
-        def ratio(
-            ours: Tensor,
-            calls: int,
-            testbed: Testbed = testbed,
-            measure: Any = measure,
-            wanted: Tensor = wanted,
-        ) -> str:
-            whole = (
-                peer.samples
-                for peer in testbed.peers(calls, 4)
-                if len(peer.samples) == len(ours) and peer.errors.isfinite().all()
-            )
-            best = min(map(measure.describe, whole), key=lambda rows: measure.distance(rows, wanted))
-            return with_interval(
-                interval(
-                    measure.resampled(measure.describe(ours), wanted) / measure.resampled(best, wanted)
-                ).tolist(),
-                2,
-            )
-
         for calls in 10, 20:
             ours = testbed.ours("sde", method="sde", steps=calls)
-            error = with_interval(
-                mean_interval(ours.errors, testbed.peers(calls, 4 if twice else 2)[0].errors), 2
-            )
-            rows.append(
-                [name, calls, error, *(ratio(ours.samples, n) if twice else "–" for n in (calls, 2 * calls))]
-            )
-    print(
-        markdown_table(
-            ["Model", "Calls", "Error on the path", "Distance", "Distance, at twice the calls"], rows
-        )
-    )
+            same, twice = (_beside_peers(testbed, ours, n) for n in (calls, 2 * calls))
+            rows.append([name, calls, *same, *twice])
+    print(markdown_table(["Model", "Calls", "Error", "Distance", "Error, twice", "Distance, twice"], rows))
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """A sampler in k-diffusion's convention. It does not import k-diffusion."""
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from diffsamp.schedules import PURE_NOISE, EDMSchedule, NoiseSchedule
 from diffsamp.support.devices import upload
 from diffsamp.support.seeds import resolve_seed, sample_keys
 
+NoiseSampler = Callable[[Tensor, Tensor], Tensor]
+
 
 def plain_schedule(lowest: float, highest: float) -> NoiseSchedule:
     """For a denoiser of data + σ·noise."""
@@ -33,7 +36,7 @@ def sample_diffsamp(
     extra_args: Mapping[str, Any] | None = None,
     callback: Callable[[dict[str, Any]], None] | None = None,
     disable: bool | None = None,
-    noise_sampler: Callable[[Tensor, Tensor], Tensor] | None = None,
+    noise_sampler: NoiseSampler | None = None,
     *,
     method: str | None = None,
     segments: int | None = None,
@@ -52,6 +55,7 @@ def sample_diffsamp(
             takes from them their range and number. By default auto, but up to 8 calls Euler's method,
             since the model may be distilled for those.
         eta, s_noise: for sde, which `eta` alone also selects: how much fresh noise, and a factor on it.
+            It asks a `noise_sampler` for several short pieces of each step.
         segments: for midpoint.
         seed: of fresh noise. Without it or a `noise_sampler`, each row's noise follows from `x`.
         plan: a calibrated plan, in place of `method`; `sigmas` must be its `levels()`.
@@ -91,21 +95,43 @@ def sample_diffsamp(
     run = Stepper(bind(plan, schedule, "sample"), x, keys, scaled=True, input_dtype=x.dtype)
     called_at = schedule.seen_time(torch.from_numpy(plan.levels()))
     extra_args = _listing(extra_args or {}, called_at)
+    fresh = noise_sampler and _from_sampler(noise_sampler, plan, schedule, run.time)
     for index in trange(plan.rounds, disable=disable):
         x, sigma, noise = run.x, run.time, None
         denoised = model(x, sigma, **extra_args)
         if callback is not None:
             callback({"x": x, "i": index, "sigma": sigma[0], "sigma_hat": sigma[0], "denoised": denoised})
-        if noise_sampler is not None and index in plan.noisy:
-            # The higher level first, as in any step: Brownian samplers sign their noise by the order.
-            ends = upload(called_at[index + 1], x.device, sigma.dtype), sigma[0]
-            noise = noise_sampler(*(ends if plan.path is None else ends[::-1]))
+        if fresh is not None and index in plan.noisy:
+            noise = fresh(index)
         if s_noise != 1 and index in plan.noisy:
             noise = s_noise * (run.fresh_noise() if noise is None else noise)
         run.advance(denoised, noise)
     if plan.signature is not None:
         plan.signature.check(traits_of(run.trail()))
     return run.samples.to(x.dtype)
+
+
+def _from_sampler(
+    noise_sampler: NoiseSampler, plan: Plan, schedule: NoiseSchedule, like: Tensor
+) -> Callable[[int], Tensor]:
+    """Each round's unit noise. The sampler is asked once for each piece of the plan's path, in order."""
+    path, draws = plan.path, dict[int, Tensor]()
+    levels = torch.from_numpy(plan.levels() if path is None else path.levels)
+    times = upload(schedule.time(levels), like.device, like.dtype)
+
+    def of_round(index: int) -> Tensor:
+        nonlocal draws
+        # The higher level first, as in any step: Brownian samplers sign their noise by the order.
+        if path is None:
+            return noise_sampler(times[index + 1], times[index])
+        blend = path.blends[index]
+        draws = {
+            piece: draws[piece] if piece in draws else noise_sampler(times[piece], times[piece + 1])
+            for piece in blend.pieces
+        }
+        return reduce(torch.add, map(torch.mul, draws.values(), blend.weights))
+
+    return of_round
 
 
 def _listing(extra_args: Mapping[str, Any], sigmas: Tensor) -> Mapping[str, Any]:

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,8 @@ from diffsamp.evaluation.testbed import Testbed as Bed
 from diffsamp.exact import exact_variances
 from diffsamp.k_diffusion import sample_diffsamp
 from diffsamp.models import targets
-from diffsamp.plans.path import Path
+from diffsamp.plans.path import Path, mixed_noise
+from diffsamp.support.seeds import sample_keys
 from helpers import MEAN, SCHEDULES, VARIANCE, gaussian_model, gaussian_network, relative_error
 
 NOISE = ds.randn((64, 16), 0)
@@ -40,6 +43,18 @@ def test_a_long_steps_noise_is_the_weighted_sum_of_short_ones():
     np.testing.assert_allclose(gram(Path(levels[[0, -1]], 1.0), Path(levels, 1.0))[0], shares**0.5, rtol=1e-5)
 
 
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.floats(0, 3), min_size=2, max_size=12), st.floats(0.05, 4), st.booleans())
+def test_exact_variances_are_a_runs_on_any_grid(gaps, eta, to_zero):
+    """Rounds share pieces of noise, so the analysis must follow those; and the path must blend them."""
+    target = ds.Gaussian(torch.zeros(2), torch.tensor([0.3, 4.0]), schedule=ds.NoiseSchedule.edm(1e-15))
+    sigmas = [*(40 * np.exp(-np.cumsum([0, 0.5, *gaps]))), *[0] * to_zero]
+    plan = ds.make_plan(target.schedule, "sde", sigmas=sigmas, eta=eta)
+    found = ds.sample(target, noise=ds.randn((20_000, 2), 0).double(), plan=plan).samples.var(0)
+    torch.testing.assert_close(found, exact_variances(plan, target)[0][0], rtol=0.05, atol=0)
+    np.testing.assert_allclose(gram(plan.path, plan.path).diagonal(), 1, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize(
     ("steps", "eta", "most"), [(10, 1, 0.1), (20, 0.5, 0.04), (40, 2, 0.04), (300, 1, 0.01)]
@@ -61,9 +76,9 @@ def test_one_seed_gives_nearly_the_same_sample_at_any_step_count():
     assert torch.equal(plain, ds.sample(model, count=64, seed=0, steps=100).samples)
 
 
-def test_it_follows_the_path_more_closely_than_the_peers():
+def test_it_follows_the_path_more_closely_than_the_peers_at_twice_the_calls():
     bed = Bed(targets.mixture(2, seed=9), 512, noisy=True)
-    assert bed.ours("sde", method="sde", steps=10).errors.mean() < 0.75 * bed.peers(10)[0].errors.mean()
+    assert bed.ours("sde", method="sde", steps=10).errors.mean() < 0.6 * bed.peers(20)[0].errors.mean()
 
 
 @pytest.mark.parametrize("worth_keeping", [0, 2**30])
@@ -84,6 +99,21 @@ def test_sweeps_the_module_and_k_diffusion_agree_with_sample(worth_keeping, monk
         model.fn, 80 * NOISE, torch.tensor(plan.levels()), eta=0.7, seed=3, schedule=model.schedule
     )
     assert relative_error(theirs, ds.sample(model, noise=NOISE, plan=plan, seed=3).samples) < 1e-5
+
+
+def test_a_noise_sampler_is_asked_once_for_each_piece_and_may_be_any_brownian_path():
+    model, asked = gaussian_model("edm", "sample"), []
+    plan = ds.make_plan(model.schedule, "sde", 10)
+    keys, pieces = sample_keys(3, range(len(NOISE))), Path(plan.path.levels, 1.0)
+
+    def along_the_path(high, low):
+        asked.append((float(high), float(low)))
+        return mixed_noise(keys, *(part[len(asked) - 1] for part in pieces.table), NOISE.shape[1])
+
+    sigmas, options = torch.tensor(plan.levels()), {"method": "sde", "schedule": model.schedule}
+    found = sample_diffsamp(model.fn, 80 * NOISE, sigmas, noise_sampler=along_the_path, **options)
+    np.testing.assert_allclose(asked, list(pairwise(pieces.levels[:-1])), rtol=1e-5)
+    assert relative_error(found, ds.sample(model, noise=NOISE, plan=plan, seed=3).samples) < 1e-5
 
 
 def loop(scheduler, steps, first=0, x=None, **options):

@@ -13,6 +13,7 @@ from diffsamp.methods.grids import checked_grid, named_grid, plain_rounds, start
 from diffsamp.methods.registry import METHODS, RANDOM_METHODS, check_method, grid_method
 from diffsamp.plans import Plan, TablePlan
 from diffsamp.plans.noisy import NoisyPlan
+from diffsamp.plans.path import joined
 from diffsamp.schedules import PURE_NOISE, DiscreteSchedule, NoiseSchedule
 from diffsamp.support.errors import check_integer
 from diffsamp.support.seeds import run_key
@@ -115,7 +116,10 @@ def _grid_plan(
     table = TablePlan.sequential(
         sigmas, carry, weights, next((run.basis for run in runs.values()), (1.0, 0.0))
     )
-    return NoisyPlan(table, noise, options.get("eta", 1.0)) if noise.any() else table
+    if not noise.any():
+        return table
+    paths = {first: run.path for first, run in runs.items() if run.path}
+    return NoisyPlan(table, noise, path=joined(sigmas, options.get("eta", 1.0), paths))
 
 
 def _added_plan(

@@ -12,15 +12,18 @@ class NoisyPlan(Plan):
     """`table`, whose rounds each add a unit Gaussian times `noise`.
 
     Those are increments of a sample's one Brownian path, weighted as in the reverse SDE of this `eta`.
+    With a `path`, they are its blends, and so need not be independent.
     """
 
-    def __init__(self, table: TablePlan, noise: Tensor | np.ndarray, eta: float = 1.0):
+    def __init__(
+        self, table: TablePlan, noise: Tensor | np.ndarray, eta: float = 1.0, *, path: Path | None = None
+    ):
         spread, levels = np.array(noise, dtype=np.float64), table.levels()
         if table.processors > 1 or table.bands or (np.diff(levels) > 0).any():
             raise ValueError("noise needs a sequential plan without bands, whose levels descend")
         if spread.shape != (table.rounds,) or not (np.isfinite(spread) & (spread >= 0)).all():
             raise ValueError(f"noise must hold a finite number ≥ 0 for each of the {table.rounds} rounds")
-        self.table, self._spread, self.path = table, spread, Path(levels, eta)
+        self.table, self._spread, self.path = table, spread, path or Path(levels, eta)
         self.rounds, self.depth, self.basis = table.rounds, table.depth, table.basis
         self.noisy = frozenset(np.flatnonzero(spread).tolist())
 
