@@ -75,7 +75,7 @@ def invert(
         )
     if forward.fitted_for is not None or forward.bands or forward.processors > 1:
         raise ValueError("a calibrated plan cannot be inverted; give steps, here and to sample")
-    rising = forward.kept.get(("inverse", schedule), lambda: inverse_of(forward, schedule, anywhere=True))
+    rising = inverse_of(forward, schedule, anywhere=True)
     driver, top = Driver(model, rows // model.rows_per_sample, precision), torch.tensor(forward.levels()[0])
     parts = []
     for _, part, conditioning in _chunks(model, data, rows):

@@ -1,7 +1,7 @@
 """A sampler in k-diffusion's convention. It does not import k-diffusion."""
 
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,9 @@ from diffsamp.support.seeds import resolve_seed, sample_keys
 NoiseSampler = Callable[[Tensor, Tensor], Tensor]
 
 
+@lru_cache(maxsize=8)
 def plain_schedule(lowest: float, highest: float) -> NoiseSchedule:
-    """For a denoiser of data + σ·noise."""
+    """For a denoiser of data + σ·noise. It is kept, since its plans are cached on it."""
     return EDMSchedule(min(lowest, highest / 2), highest, bounded=False)
 
 
@@ -78,7 +79,7 @@ def sample_diffsamp(
                 "rising sigmas invert a run, and a stochastic method or a plan cannot be inverted"
             )
         plan = inverse_on(levels, schedule, method or drop_in_method(len(levels) - 1))
-        x = x * float(np.divide(*schedule.alpha(torch.tensor([plan.levels()[0], levels[0]]))))
+        x = x * float(torch.div(*schedule.alpha(torch.tensor([plan.levels()[0], levels[0]]))))
     elif plan is None:
         options: dict[str, Any] = {
             name: value for name, value in {"segments": segments, "eta": eta}.items() if value is not None

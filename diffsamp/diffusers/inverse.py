@@ -26,6 +26,7 @@ class DiffsampInverseScheduler(SchedulerMixin, ConfigMixin):
 
     order, init_noise_sigma = 1, 1.0
     _run: Stepper | None = None
+    _made_from: dict[str, Any] | None = None
 
     def __init__(self, **config: Any):
         self._use(DiffsampScheduler(**config))
@@ -63,8 +64,9 @@ class DiffsampInverseScheduler(SchedulerMixin, ConfigMixin):
             else num_inference_steps
         )
         method = self.config.method or drop_in_method(check_integer("num_inference_steps", steps))
-        forward = self._forward = DiffsampScheduler.from_config(self.config, method=method)
-        self._run = None
+        if self._made_from != (wanted := {**self.config, "method": method}):  # else its plans are cached
+            self._forward, self._made_from = DiffsampScheduler.from_config(self.config, method=method), wanted
+        forward, self._run = self._forward, None
         forward.set_timesteps(num_inference_steps, device, timesteps, sigmas, mu)
         plan = forward.timeline.plan_from(0, torch.float32)
         # The network's first input is the clean latents as they are, and not α times them.

@@ -40,6 +40,11 @@ def inverse_of(
     If that run ends at zero, the calls are at its own levels, the last as a corrector. Else one lower.
     If they may be `anywhere`, a long run gives up two high ones to undo the last denoising more fully.
     """
+    key = "inverse", schedule, gain, anywhere
+    return forward.kept.get(key, lambda: _fitted(forward, schedule, gain, anywhere))
+
+
+def _fitted(forward: Plan, schedule: NoiseSchedule, gain: float, anywhere: bool) -> TablePlan:
     falling = forward.levels()
     kept = np.unique(falling, return_index=True)[1]
     kept = np.append(kept[1:], 0) if falling[-1] == 0 else kept
