@@ -76,6 +76,14 @@ def test_one_seed_gives_nearly_the_same_sample_at_any_step_count():
     assert torch.equal(plain, ds.sample(model, count=64, seed=0, steps=100).samples)
 
 
+def test_long_runs_converge_to_one_solution():
+    model = targets.mixture(8, seed=4)
+    fitted, long, longer = (
+        ds.sample(model, count=256, seed=0, method="sde", steps=steps).samples for steps in (100, 500, 1500)
+    )
+    assert max(errors(each, longer).median() for each in (fitted, long)) < 0.005
+
+
 def test_it_follows_the_path_more_closely_than_the_peers_at_twice_the_calls():
     bed = Bed(targets.mixture(2, seed=9), 512, noisy=True)
     assert bed.ours("sde", method="sde", steps=10).errors.mean() < 0.6 * bed.peers(20)[0].errors.mean()

@@ -15,6 +15,7 @@ from diffsamp.evaluation.noisy_peers import noisy_peers
 from diffsamp.evaluation.peers import peers
 from diffsamp.evaluation.reference import converged, converged_with_noise, reference_steps
 from diffsamp.models.base import Model
+from diffsamp.plans.path import POINTS_A_STEP
 from diffsamp.sampling import sample
 from diffsamp.support.devices import default_device, true_float32
 from diffsamp.support.errors import ModelOutputError, check_integer
@@ -56,13 +57,13 @@ class Testbed:
         # Cached in small blocks, so that screening and larger counts reuse each other's work.
         self.block = screened if self.cache.folder else count
         self.noisy = noisy
-        name = f"{'noisy ' * noisy}reference {reference_steps(model)}"
+        name = f"reference {reference_steps(model)}"
         self.reference = self.cached(name, converged_with_noise if noisy else converged, count)
         self.negligible = NEGLIGIBLE * float(self.reference.std())  # smaller errors count as equal
 
     def cached(self, name: str, solve: Callable[[Model, Tensor], Tensor], count: int) -> Tensor:
         """What `solve` gives for the first `count` samples."""
-        parts = []
+        name, parts = f"{name} on a path of {POINTS_A_STEP}" if self.noisy else name, []
         for rows in torch.arange(count).split(self.block):
             model, noise = self.model.for_rows(rows), self.noise[rows[0] : rows[-1] + 1]
             with true_float32():

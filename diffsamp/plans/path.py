@@ -19,7 +19,8 @@ from torch import Tensor
 from diffsamp_kernels.random import normal, split
 
 CELL = 0.5  # in log σ
-POINTS_A_STEP, MOST_DEPTH = 4, 30
+POINTS_A_STEP = 16  # a moved end misscales a step's noise, by a share that more steps do not shrink
+MOST_DEPTH = 30
 FORGOTTEN, LONGEST = 3.5, 8.0  # noise from further back than this, over η² or at all, has no weight left
 NEGLIGIBLE = 1e-6  # a Gaussian's weight in a unit noise
 TERM_BY_TERM = 2**20  # numbers, from which memory matters more than launches
