@@ -76,6 +76,23 @@ def test_one_seed_gives_nearly_the_same_sample_at_any_step_count():
     assert torch.equal(plain, ds.sample(model, count=64, seed=0, steps=100).samples)
 
 
+@pytest.mark.parametrize("steps", [4, 5, 6])
+def test_a_short_run_does_not_carry_the_first_calls_error_to_the_end(steps):
+    """An error in a predicted noise is σ times as large in the estimate of the data."""
+    schedule = ds.NoiseSchedule.from_config({})
+
+    def run(flaw):
+        def network(x, time):
+            sigma = schedule.sigma(time)[:, None]
+            return x / schedule.alpha(sigma) * sigma / (0.1 + sigma**2) + flaw * (sigma > 50)
+
+        return ds.sample(
+            ds.wrap(network, schedule, "epsilon"), noise=NOISE, method="sde", steps=steps
+        ).samples
+
+    assert (run(0.005) - run(0)).abs().mean() < 0.03
+
+
 def test_long_runs_converge_to_one_solution():
     model = targets.mixture(8, seed=4)
     fitted, long, longer = (

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from diffsamp.methods.auto import LONGEST_FIT, auto, auto_grid
+from diffsamp.methods.auto import LONGEST_FIT, auto_grid
 from diffsamp.methods.constants import family
 from diffsamp.methods.grids import snapped
 from diffsamp.methods.references import two_step
@@ -22,7 +22,8 @@ CONSTANTS = {
         following=0.48,
         point_weight=0.41,
         roughness=0.067,
-        network_noise=0.0011,
+        network_noise=0.004,
+        ceiling=200.0,
         behind=0.4,
         ahead=0.77,
         longest=1.9,
@@ -40,6 +41,7 @@ CONSTANTS = {
         point_weight=1.1,
         roughness=0.05,
         network_noise=0.0016,
+        ceiling=10.0,
         behind=0.34,
         ahead=0.75,
         longest=1.6,
@@ -70,9 +72,8 @@ def sde_grid(schedule: NoiseSchedule, steps: int) -> np.ndarray:
     return snapped(levels, schedule, spread=True)
 
 
-def sde(sigmas: np.ndarray, schedule: NoiseSchedule, eta: float = 1.0) -> TablePlan | NoisyPlan:
-    if not (eta := check_eta(eta)):
-        return auto(sigmas, schedule)
+def sde(sigmas: np.ndarray, schedule: NoiseSchedule, eta: float = 1.0) -> NoisyPlan:
+    eta = check_eta(eta)  # `make_plan` takes 0 for `auto`
     if not 2 < len(sigmas) <= LONGEST_FIT + 1:
         return second_order(sigmas, eta)
     constants, scale = CONSTANTS[family(schedule)], schedule.data_scale

@@ -29,7 +29,8 @@ class Constants(NamedTuple):
     following: float  # the weight of the path, beside the variance's 1
     point_weight: float
     roughness: float  # of an output, where its coordinate takes shape
-    network_noise: float
+    network_noise: float  # in a predicted noise
+    ceiling: float  # the level above which that error in an output stops growing
     # The window over which an input averages the solution, in steps of at most `longest` in log σ.
     behind: float
     ahead: float  # at most 1
@@ -81,7 +82,10 @@ def _denoiser(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Its slope, and the size of what a linear one misses."""
     spread = np.hypot(size, sigma)
-    slope, network = (size / spread) ** 2, constants.network_noise * min(sigma, 10 * scale) * (size > 0)
+    slope, network = (
+        (size / spread) ** 2,
+        constants.network_noise * min(sigma, constants.ceiling * scale) * (size > 0),
+    )
     return slope, np.hypot(constants.roughness * slope * (1 - slope) * spread, network)
 
 
