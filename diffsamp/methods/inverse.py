@@ -20,15 +20,15 @@ DEPTH, FEWEST_MOVED = 12, 30
 FULLY_FLAWED = 20  # steps; a shorter run's error is mostly from their length
 # On `auto`'s constants. `python -m benchmarks.tuning.inverse` sets them.
 FACTORS = {
-    "roughness": 3.0,
-    "network_noise": 3.0,
-    "jitter": 3.0,
+    "roughness": 2.9,
+    "network_noise": 2.8,
+    "jitter": 5.2,
     "smallest": 0.7,
-    "size_tilt": 0.8,
-    "sharp_weight": 2.0,
-    "fine_weight": 2.0,
+    "size_tilt": 0.64,
+    "sharp_weight": 1.9,
+    "fine_weight": 1.8,
     "forgetting": 0.9,
-    "curvature": 0.3,
+    "curvature": 0.22,
 }
 
 
