@@ -142,7 +142,7 @@ def noise(models: list[str], count: int = 0, screened: int = 0) -> None:
         model = subject.load()
         model.replayable = True
         testbed = Testbed(model, count or subject.count, SEED, screened or subject.screened, noisy=True)
-        for calls in 10, 20:
+        for calls in 5, 10, 20:
             ours = testbed.ours("sde", method="sde", steps=calls)
             same, twice = (_beside_peers(testbed, ours, n) for n in (calls, 2 * calls))
             rows.append([name, calls, *same, *twice])

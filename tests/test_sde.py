@@ -77,20 +77,19 @@ def test_one_seed_gives_nearly_the_same_sample_at_any_step_count():
 
 
 @pytest.mark.parametrize("steps", [4, 5, 6])
-def test_a_short_run_does_not_carry_the_first_calls_error_to_the_end(steps):
-    """An error in a predicted noise is σ times as large in the estimate of the data."""
-    schedule = ds.NoiseSchedule.from_config({})
+@pytest.mark.parametrize("schedule", [ds.NoiseSchedule.from_config({}), ds.NoiseSchedule.flow()])
+def test_a_short_run_does_not_carry_the_first_calls_error_to_the_end(schedule, steps):
+    """A network's estimate of the data is poorest there: it is σ times an error in a predicted noise."""
 
     def run(flaw):
         def network(x, time):
-            sigma = schedule.sigma(time)[:, None]
-            return x / schedule.alpha(sigma) * sigma / (0.1 + sigma**2) + flaw * (sigma > 50)
+            sigma = schedule.sigma(time.double()).clamp(max=1e9).float()[:, None]
+            return x / schedule.alpha(sigma) * 0.1 / (0.1 + sigma**2) + flaw * (sigma > 50)
 
-        return ds.sample(
-            ds.wrap(network, schedule, "epsilon"), noise=NOISE, method="sde", steps=steps
-        ).samples
+        model = ds.wrap(network, schedule, "sample")
+        return ds.sample(model, noise=NOISE, method="sde", steps=steps).samples
 
-    assert (run(0.005) - run(0)).abs().mean() < 0.03
+    assert (run(1) - run(0)).abs().mean() < 0.1
 
 
 def test_long_runs_converge_to_one_solution():

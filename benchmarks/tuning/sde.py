@@ -23,7 +23,7 @@ from diffsamp.support.memo import Memo
 
 SEED, DIRECTIONS, PULL, PATH_WEIGHT, PICTURE_WEIGHT = 1, 16, 0.01, 0.5, 3
 NETWORKS = {"diffusion": "hsc_ScoreNet32", "flow": "transformer"}  # exact targets do not notice grain
-PICTURES, STEP_WEIGHTS = 40, {5: 0.1, 10: 0.5, 20: 0.4}
+PICTURES, STEP_WEIGHTS = 40, {5: 0.2, 10: 0.45, 20: 0.35}
 
 
 def main(

@@ -15,6 +15,7 @@ from diffsamp.plans.path import Blend, Path, dyadic_cuts
 
 DEPTH, SIZES, PASSES = 4, 24, 4
 PIECES = 6  # in a step
+LONGEST_SPACING = 2.0  # in log σ; a flow's first step has no end
 RIDGE = 1e-12
 START, OWN = range(2)  # what a quantity is linear in; then each piece's noise, and each output's
 
@@ -29,6 +30,8 @@ class Constants(NamedTuple):
     following: float  # the weight of the path, beside the variance's 1
     point_weight: float
     roughness: float  # of an output, where its coordinate takes shape
+    sharpness: float  # an output's miss, where the data turn out to be a point mass
+    coarseness: float  # how much those two grow when steps are e times as long
     network_noise: float  # in a predicted noise
     ceiling: float  # the level above which that error in an output stops growing
     # The window over which an input averages the solution, in steps of at most `longest` in log σ.
@@ -53,12 +56,13 @@ def fitted(
     sizes = np.geomspace(constants.smallest * fineness, constants.largest, SIZES)
     size, pieces = scale * np.append(sizes, 0)[:, None], len(cuts) - 1
     unit = np.eye(OWN + pieces + steps)
+    spacing = float(np.log(levels[:last] / levels[1 : last + 1]).clip(max=LONGEST_SPACING).mean())
 
     table, noise, blends = np.zeros((steps, 1 + min(DEPTH, steps))), np.zeros(steps), []
     state, outputs = np.hypot(size, levels[0]) * unit[START], list[np.ndarray]()
     for step in range(last):
         sigma, following = levels[step : step + 2]
-        slope, rough = _denoiser(constants, size, sigma, scale)
+        slope, rough = _denoiser(constants, size, sigma, scale, spacing)
         outputs = [slope * state + rough * unit[OWN + pieces + step], *outputs[: DEPTH - 1]]
         window = _window(constants, cuts, levels[step : min(step + 2, last) + 1], eta)
         target = np.pad(_average(size, cuts, window, eta), ((0, 0), (0, steps)))
@@ -78,15 +82,14 @@ def fitted(
 
 
 def _denoiser(
-    constants: Constants, size: np.ndarray, sigma: float, scale: float
+    constants: Constants, size: np.ndarray, sigma: float, scale: float, spacing: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Its slope, and the size of what a linear one misses."""
-    spread = np.hypot(size, sigma)
-    slope, network = (
-        (size / spread) ** 2,
-        constants.network_noise * min(sigma, constants.ceiling * scale) * (size > 0),
-    )
-    return slope, np.hypot(constants.roughness * slope * (1 - slope) * spread, network)
+    spread, growth = np.hypot(size, sigma), spacing ** math.log(constants.coarseness)
+    slope, network = (size / spread) ** 2, constants.network_noise * min(sigma, constants.ceiling * scale)
+    rough = np.hypot(growth * constants.roughness * slope * (1 - slope) * spread, network)
+    rough[-1] = growth * constants.sharpness * sigma / math.hypot(1, sigma / scale)
+    return slope, rough
 
 
 def _average(size: np.ndarray, cuts: np.ndarray, shares: np.ndarray, eta: float) -> np.ndarray:
