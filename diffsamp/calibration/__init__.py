@@ -202,7 +202,7 @@ def fit_plans(
             own.store.want(True)
         plan = course.plan(heads, progress)
         if picture is not None:
-            course.draw(picture)
+            course.comparison.draw(picture)
         for own in teachers:
             own.store.want(False)
         if progress:

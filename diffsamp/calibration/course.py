@@ -1,9 +1,7 @@
 """One calibration: from teachers to a plan with its report."""
 
 import math
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,11 +12,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from diffsamp.calibration import aim as aiming
-from diffsamp.calibration.costs import COMPARED, MOST_REFINED, Costs
+from diffsamp.calibration.comparison import Comparison
+from diffsamp.calibration.costs import MOST_REFINED, Costs
 from diffsamp.calibration.fitting import Fit, fit_weights
 from diffsamp.calibration.heads import SMALL_SAMPLE
-from diffsamp.calibration.matching import SchedulerMatch
-from diffsamp.calibration.picture import SHOWN, Outcome, draw
 from diffsamp.calibration.polish import polish
 from diffsamp.calibration.report import interval, is_better, is_clear_gain, is_gain, ratio_of, summary
 from diffsamp.calibration.restarts import fit_restarts
@@ -29,7 +26,7 @@ from diffsamp.calibration.teacher import FEWEST_TRAJECTORIES, Teacher
 from diffsamp.calibration.tying import fitted_for, tied_to
 from diffsamp.methods import make_plan
 from diffsamp.models.fingerprint import fingerprint
-from diffsamp.plans import Plan, TablePlan
+from diffsamp.plans import TablePlan
 from diffsamp.plans.refinement import Refinement
 
 FEATURE_BYTES = 2**30  # of one round, in all the trajectories
@@ -67,18 +64,7 @@ class Course:
         largest = np.max([teacher.shape for teacher in teachers], 0).tolist()
         bands = teachers[0].bands
         self._bands = bands and replace(bands, shape=tuple(largest))
-        self._outcomes: dict[str, Outcome] = {}
-
-    def _run(self, name: str, lessons: Sequence[Lesson], solve: Any, calls: int) -> list[Tensor]:
-        """A rival's errors in each lesson."""
-        samples = [solve(*lesson) for lesson in lessons]
-        errors = [teacher.errors(own, rows) for (teacher, rows), own in zip(lessons, samples, strict=True)]
-        self.spent += len(lessons[0].rows) * calls * self._rows
-        self._outcomes[name] = Outcome(torch.cat(errors), samples[0][:SHOWN].clone())
-        return errors
-
-    def _run_plan(self, name: str, lessons: Sequence[Lesson], plan: Plan) -> list[Tensor]:
-        return self._run(name, lessons, lambda teacher, rows: teacher.solved(plan, rows), plan.rounds)
+        self.comparison = Comparison(self._all, costs.rounds)
 
     def _fit(self, lessons: Sequence[Lesson], choice: Choice, aim: np.ndarray, **refining: Any) -> Fit:
         self.spent += len(lessons[0].rows) * choice.levels.size * self._rows
@@ -134,32 +120,6 @@ class Course:
             )
         return site if stored <= MOST_REFINED and (named or held <= FEATURE_BYTES) else None
 
-    def _present_sampler(self) -> dict[str, float]:
-        """The error of what the user runs today, at as many steps."""
-        rounds, few = self.costs.rounds, max(FEWEST_TRAJECTORIES, int(COMPARED * self.count))
-        lessons, runs = [Lesson(teacher, rows[:few]) for teacher, rows in self._all], {}
-        with suppress(
-            ValueError, TypeError
-        ):  # there is none, or it adds noise, and so has no error to measure
-            runs = {
-                own: own.match or SchedulerMatch(own.source, own.source.stock_scheduler(), 2)
-                for own in self.teachers
-            }
-        if not runs or runs[self.teachers[0]].calls(rounds) > 2 * rounds:
-            ddim = make_plan(self.teachers[0].model.schedule.for_steps(rounds), "ddim", rounds, grid="time")
-            return {"ddim_error": float(torch.cat(self._run_plan("DDIM or Euler", lessons, ddim)).mean())}
-
-        def solve(teacher: Teacher, rows: Tensor) -> Tensor:
-            model, noise = teacher.model.for_rows(rows), teacher.noise[rows]
-            return runs[teacher].run(model, noise, rounds, teacher.max_rows, teacher.device, False).samples
-
-        errors = self._run("scheduler", lessons, solve, runs[self.teachers[0]].calls(rounds))
-        return {"scheduler_error": float(torch.cat(errors).mean())}
-
-    def _note(self, name: str, fit: Fit, errors: Tensor) -> None:
-        shown = self.teachers[0].samples[: min(SHOWN, len(fit.residuals[0]))]
-        self._outcomes[name] = Outcome(errors, shown + fit.residuals[0][:SHOWN].view_as(shown))
-
     def _can_try(self, site: Site | None) -> bool:
         """In a search, heads cost more to fit than large samples gain, and overfit a few small ones."""
         if site is None or self.costs.size > SMALL_SAMPLE:
@@ -200,22 +160,24 @@ class Course:
     def plan(self, heads: str | bool, progress: bool) -> TablePlan:
         auto = make_plan(self.teachers[0].model.schedule, "auto", self.costs.rounds)
         assert isinstance(auto, TablePlan)
-        by_lesson = self._run_plan("auto", self._all, auto)
+        by_lesson = self.comparison.run("auto", auto, self.count)
         baseline, (choice, (first, *others)) = torch.cat(by_lesson), self._fits(heads, by_lesson, progress)
         parts: dict[str, Any] = {"restarts": self._restarts(choice)} if self.costs.restarts else {}
-        present = self._present_sampler()
+        present = self.comparison.present_sampler()
+        self.spent += self.comparison.calls * self._rows
         rival = first.errors if is_gain(first.errors, baseline) else baseline
         # One plan is polished. Heads that the polish can move have far more to gain than a table has.
         hopeful = [fit for fit in others if is_better(fit.errors, rival) or (fit.heads and fit.head_moments)]
         refined = self._polished(hopeful[0], progress) if hopeful else None
         plain = Measured(first, first.errors) if hopeful else self._polished(first, progress)
         if is_gain(plain.errors, baseline):
-            self._note("plan", plain.fit, plain.errors)
+            self.comparison.note("plan", plain.fit, plain.errors)
         else:
             plain = Measured(Fit(auto, []), baseline)
         report = summary(plain.errors, baseline, plain.doubt)
         if refined and is_better(refined.errors, plain.errors) and is_gain(refined.errors, baseline):
-            self._note("with heads" if refined.fit.heads else "free step", refined.fit, refined.errors)
+            name = "with heads" if refined.fit.heads else "free step"
+            self.comparison.note(name, refined.fit, refined.errors)
             report = summary(refined.errors, baseline, refined.doubt)
             report |= {f"plain_{name}": value for name, value in interval(plain.errors).items()}
             parts["refinement"] = self._refinement(refined.fit)
@@ -241,7 +203,3 @@ class Course:
         self.spent += self.count * each * self._rows
         uses = fitted_for([teacher.source for teacher in self.teachers], self._shapes)
         return tuple(replace(plan, fitted_for=uses) for plan in plans)
-
-    def draw(self, path: str | os.PathLike[str]) -> None:
-        outcomes = dict(sorted(self._outcomes.items(), key=lambda pair: float(pair[1].errors.mean())))
-        draw(outcomes, self.teachers[0].samples[:SHOWN], f"{self.costs.rounds} rounds, cross-validated", path)

@@ -18,7 +18,6 @@ from diffsamp.evaluation.timing import bandwidths
 from diffsamp.jobs.ownership import reserved
 from diffsamp.shipped import config_path
 from diffsamp.support import devices
-from diffsamp.support.devices import tf32_in_use
 from diffsamp.support.errors import check_choice
 from diffsamp.support.files import read_config, write_text
 from diffsamp.support.records import read_toml
@@ -54,7 +53,7 @@ def speed(
     machine: dict[str, Any] = describe_machine(chosen) | {"bytes_a_second": bandwidths(chosen)}
     machine["versions"] |= {"diffusers": version("diffusers"), "cuda": torch.version.cuda}
     if chosen.type != "cpu":
-        machine["tf32"] = tf32_in_use()
+        machine["tf32"] = devices.tf32_in_use()
     records: list[dict[str, Any]] = []
     for race in tqdm(races, unit="race", leave=False, disable=not shows_progress()):
         records += run_race(race, chosen, path.parent, machine["bytes_a_second"]["copy"])
