@@ -54,16 +54,17 @@ def round_trip(
 
 
 def pictures(name: str, count: int) -> tuple[ds.Model, Tensor]:
-    """Fashion-MNIST's test images with their labels, or else the model's own samples in 8 bits."""
+    """Fashion-MNIST's labelled test images, or else the model's own samples: CIFAR-10's in 8 bits."""
     subject = subjects(Path("weights"))[name]
     if name != "transformer":
         testbed = subject.testbed(count)
-        return testbed.model, (testbed.reference.clamp(-1, 1) * 127.5 + 127.5).round() / 127.5 - 1
+        saved = (testbed.reference.clamp(-1, 1) * 127.5 + 127.5).round() / 127.5 - 1
+        return testbed.model, saved if name == "cifar10" else testbed.reference
     data, labels = (part[:count] for part in transformer.read_set(transformer.DEBIAN_FOLDER, "t10k"))
     return transformer.transformer().conditioned({"label": labels}), data / 127.5 - 1
 
 
-def main(models: list[str], count: int = 8, steps: list[int] = [10, 20]) -> None:  # noqa: B006
+def main(models: list[str], count: int = 8, steps: list[int] = [5, 10, 20]) -> None:  # noqa: B006
     rows = []
     for name in models:
         model, data = pictures(name, count)
