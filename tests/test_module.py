@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._inductor import config as inductor
 
 import diffsamp as ds
 from devices.subjects import PLANS, SHAPE, Small, small_model
@@ -76,6 +77,7 @@ def test_vmap_over_conditioning_alone(name):
 
 @every_plan
 @pytest.mark.traces
+@inductor.patch({"cpp.vec_isa_ok": True})  # probing the compiler outlasts the test
 def test_it_compiles_whole(name):
     torch.compiler.reset()
     backend = "inductor" if name == "auto" else "aot_eager"
