@@ -223,6 +223,11 @@ def test_other_weights_on_that_schedule_get_no_shipped_plan(checkpoint):
 
 
 @pytest.mark.hub
+def test_the_command_states_its_cost_without_a_terminal(tmp_path, capsys):
+    assert main(["calibrate", "ring", "--rounds", "3", "--out", str(tmp_path)]) == 0
+    assert "Calibrating takes up to" in capsys.readouterr().out
+
+
 def test_the_command_uses_a_shipped_plan_and_it_matches_a_long_run(tmp_path, capsys):
     name, out = "google/ddpm-cifar10-32", tmp_path / "a.npy"
     assert main(["sample", name, "--count", "2", "--steps", "10", "--out", str(out)]) == 0

@@ -113,6 +113,7 @@ def calibrate(
         gradients=gradients,
         picture=picture,
         progress=progress,
+        announces=True,
         seed=seed,
         max_rows=max_rows,
         folder=folder,
