@@ -59,7 +59,7 @@ class Path:
     """
 
     def __init__(self, levels: np.ndarray, eta: float, blends: Sequence[Blend] | None = None):
-        self.levels, self.eta, self._rate, places = levels, eta, 2 * eta**2, _places(levels)
+        self.levels, self._rate, places = levels, 2 * eta**2, _places(levels)
         self.blends = tuple(map(Blend, range(len(levels) - 1)) if blends is None else blends)
         self.rounds = len(self.blends)
         gaps = np.diff(places)
